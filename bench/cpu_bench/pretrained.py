@@ -19,7 +19,7 @@ OUR_BATCH = 64
 # CTranslate2's names for the precisions.
 COMPUTE_TYPES = {"fp32": "float32", "int8": "int8"}
 # For CTranslate2, each a batch size and further flags.
-CTRANSLATE2_SETUPS = ((32, ""), (32, "--packed"), (128, "--packed"))
+CTRANSLATE2_SETUPS = ((8, "--packed"), (32, ""), (32, "--packed"), (128, "--packed"))
 TRAINING_PAIRS = 6000
 NLLB_SENTENCES, NLLB_SOURCE_LENGTH = 64, 30
 

@@ -31,6 +31,7 @@ def counted(count: int, one: str, many: str) -> str:
 
 
 def native(programs: Programs, outcome: Outcome, work: Training) -> Training:
+    """PyTorch's bf16 is very slow without instructions for it, which would flatter lockstep."""
     if work.dtype == "bf16" and ("bf16", 1) not in programs.peaks:
         outcome.say("No bf16 instructions were found, so **this is in fp32**.")
         return replace(work, dtype="fp32")
@@ -52,8 +53,7 @@ def pytorch(programs: Programs, work: Training, processes: int, is_compiled: boo
 
 
 def training(work: Training, speed: float, memory: float | None, programs: Programs, outcome: Outcome) -> list[Finding]:
-    if work.dtype == "bf16" and ("bf16", 1) not in programs.peaks:
-        raise Problem(Verdict.SKIPPED, "no bf16 instructions were found")
+    work = native(programs, outcome, work)
     # Compiling takes longer than all of a row's timed steps.
     compiles = (programs.is_thorough or work.param_set == "small") and not programs.is_toy
     counts = sorted({1, programs.cores})

@@ -29,6 +29,11 @@ pub trait Target {
         0
     }
 
+    /// Whether a repeated program may have more live rows than in its last run.
+    fn lets_rows_grow(&self) -> bool {
+        false
+    }
+
     /// Whether the op at `position` may run at the same time as the next, as in one fused kernel.
     fn runs_with_next(&self, _graph: &Graph, _position: usize) -> bool {
         false

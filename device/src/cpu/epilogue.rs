@@ -117,8 +117,8 @@ impl Epilogue<'_> {
         if let Some(Dequantization { of_rows, weight_offset, weight_scales, compensations }) = self.dequantization {
             let [scale, sum] = of_rows[top];
             let excess = weight_offset * sum as i32;
-            let [scales, compensations] =
-                [weight_scales, compensations].map(|all| Lines::of(all[left..].as_chunks().0));
+            let scales = Lines::of(weight_scales[left..].as_chunks().0);
+            let compensations = Lines::of(compensations[left..].as_chunks().0);
             values = values.zip(compensations, |sum, compensation| {
                 (sum.to_bits() as i32).wrapping_sub(excess) as f32 + compensation
             });

@@ -18,6 +18,7 @@ use lockstep_collective::Collective;
 use lockstep_graph::ops::Op;
 use lockstep_graph::{Graph, Layout, Plan, Target, Value};
 
+pub use kernels::BAND;
 pub use simd::Level;
 
 use crate::{Device, Download, Error};
@@ -48,6 +49,10 @@ impl Target for Cpu {
     fn workspace_bytes(&self, graph: &Graph, op: &Op) -> usize {
         let Workspace { per_thread, shared } = Workspace::of(graph, op);
         (self.threads * per_thread + shared) * size_of::<f32>()
+    }
+
+    fn lets_rows_grow(&self) -> bool {
+        true
     }
 }
 

@@ -13,7 +13,7 @@ use super::command::{Address, Command};
 use super::driver::{CapturedGraph, Event};
 use super::executor::Executor;
 use super::repeat::{Body, conditional_graph, launch_ahead};
-use super::shape_bucket::Bounds;
+use super::shape_bucket::{Bounds, ShapeBucket};
 use super::transfer::{Transfers, Watchdog};
 use super::variants::{Variant, Variants};
 use super::{Cuda, Peers};
@@ -45,7 +45,8 @@ impl CudaDevice {
             other => other,
         };
         let constants: &[u8] = bytemuck::cast_slice(&variants.constants);
-        let mut executor = Executor::new(cuda, plan.arena_bytes, constants.len()).map_err(explain)?;
+        let mut executor =
+            Executor::new(cuda, plan.arena_bytes, constants.len(), variants.matmul_streams()).map_err(explain)?;
         let mut transfers = Transfers::new(&executor.compute)?;
         transfers.upload(&executor.compute, executor.constants.address(), constants)?;
         variants.prepare_kernels(&mut executor)?;
@@ -100,8 +101,7 @@ impl CudaDevice {
     fn variant(&self, program: &str) -> Result<Arc<Variant>, Error> {
         self.executor.compute.context().make_current()?;
         let variants = &self.variants[program];
-        let fitting = variants.iter().find(|variant| variant.shape_bucket.covers(&self.bounds));
-        Ok(Arc::clone(fitting.or(variants.last()).expect("there is a top shape bucket")))
+        Ok(Arc::clone(&variants[ShapeBucket::choose(variants.iter().map(|it| &it.shape_bucket), &self.bounds)]))
     }
 
     fn enqueue(&mut self, command: &Command) -> Result<(), Error> {

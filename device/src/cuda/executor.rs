@@ -25,7 +25,7 @@ pub struct Executor {
 }
 
 impl Executor {
-    pub fn new(cuda: &Cuda, arena_bytes: usize, constant_bytes: usize) -> Result<Self, Error> {
+    pub fn new(cuda: &Cuda, arena_bytes: usize, constant_bytes: usize, matmul_streams: usize) -> Result<Self, Error> {
         let context = Context::new(cuda.ordinal)?;
         let compute = Stream::new(&context, false)?;
         Ok(Self {
@@ -34,7 +34,7 @@ impl Executor {
             compilation: Compilation::new(cuda.capability),
             arena: Memory::zeroed(&compute, arena_bytes)?,
             constants: Memory::zeroed(&compute, constant_bytes)?,
-            cublaslt: CublasLt::new(cuda, &compute)?,
+            cublaslt: CublasLt::new(cuda, &compute, matmul_streams)?,
             stream_order: Event::new(&context, false)?,
             beside: Stream::new(&context, false)?,
             communicate: Stream::new(&context, true)?,

@@ -166,9 +166,8 @@ impl Cuda {
 
     /// The shape bucket that a program runs at under `bounds`.
     pub fn covered_rows(&self, plan: &Plan, program: &str, bounds: &Bounds) -> Bounds {
-        let graph = &plan.program(program).graph;
-        let fitting = ShapeBucket::all(graph, self.usual_rows).into_iter().find(|rows| rows.covers(bounds));
-        fitting.unwrap_or_else(|| ShapeBucket::top(graph)).0
+        let mut all = ShapeBucket::all(&plan.program(program).graph, self.usual_rows);
+        all.swap_remove(ShapeBucket::choose(all.iter(), bounds)).0
     }
 
     /// The kernels and libraries that carry out one op of a program under `bounds`, for messages.

@@ -58,8 +58,13 @@ impl ShapeBucket {
         all
     }
 
-    /// A count without a bound may have its capacity, which only the top covers.
-    pub fn covers(&self, bounds: &Bounds) -> bool {
+    /// The index of the smallest of [`Self::all`] that covers `bounds`. A count without a bound needs the top.
+    pub fn choose<'a>(mut all: impl ExactSizeIterator<Item = &'a Self>, bounds: &Bounds) -> usize {
+        let top = all.len() - 1;
+        all.position(|shape_bucket| shape_bucket.covers(bounds)).unwrap_or(top)
+    }
+
+    fn covers(&self, bounds: &Bounds) -> bool {
         self.0.iter().all(|(count, rows)| bounds.get(count).is_some_and(|bound| bound <= rows))
     }
 

@@ -51,6 +51,12 @@ impl Variants {
         Self { programs, constants }
     }
 
+    pub fn matmul_streams(&self) -> usize {
+        1 + usize::from(
+            self.all().flat_map(Variant::commands).any(|command| matches!(command, Command::MatmulBeside(_))),
+        )
+    }
+
     pub fn prepare_kernels(&self, executor: &mut Executor) -> Result<(), Error> {
         for command in self.all().flat_map(Variant::commands) {
             if let Command::Launch(launch) = command {

@@ -39,6 +39,7 @@ struct Sentence {
     searching: bool,
     failed: bool,
     outgrown: bool,
+    pruned: usize,
 }
 
 impl Sentence {
@@ -55,6 +56,7 @@ impl Sentence {
             searching: true,
             failed: false,
             outgrown: false,
+            pruned: 0,
         }
     }
 
@@ -111,6 +113,13 @@ impl Sentence {
         };
         self.searching = !settled && length < self.limit;
     }
+
+    fn prune(&mut self, n_best: usize, alpha: f64) {
+        let Some(worst_wanted) = self.finished.get(n_best - 1).filter(|_| self.searching) else { return };
+        let before = self.alive.len();
+        self.alive.retain(|alive| alive.score / ((5.0 + self.limit as f64) / 6.0).powf(alpha) >= worst_wanted.score);
+        self.pruned += before - self.alive.len();
+    }
 }
 
 pub struct DecodeOptions {
@@ -146,6 +155,7 @@ impl DecodeOptions {
             alpha,
             n_best,
             stopping,
+            prunes: false,
             rows: BeamRows {
                 count,
                 ids: value(DType::U32, rows.by(1)),
@@ -162,6 +172,13 @@ impl DecodeOptions {
         };
         graph.push(op.clone());
         Self { graph: graph.verified().unwrap(), op, beam_size, sentence_count, cache_positions: MAX_LENGTH }
+    }
+
+    fn pruning(mut self) -> Self {
+        self.op.prunes = true;
+        self.graph = self.graph.sibling();
+        self.graph.push(self.op.clone());
+        self
     }
 
     /// Returns the sentences as the search leaves them.
@@ -188,6 +205,9 @@ impl DecodeOptions {
                     candidates.extend(next.into_iter().take(2 * beam_size));
                 }
                 sentence.advance(number * beam_size, beam_size, op.n_best, op.alpha.into(), op.stopping);
+                if op.prunes {
+                    sentence.prune(op.n_best, op.alpha.into());
+                }
                 sentence.outgrown = sentence.searching && sentence.alive[0].ids.len() == self.cache_positions;
                 sentence.searching &= !sentence.outgrown;
             }
@@ -235,7 +255,7 @@ impl DecodeOptions {
                     let place = format!("{place}: seed {}, rank {rank}, alive: {is_alive}", sentence.seed);
                     let history = slot * MAX_LENGTH..slot * MAX_LENGTH + lengths[slot] as usize;
                     let Some(expected) = expected.get(rank).cloned() else {
-                        assert!(history.is_empty(), "{place} should be empty");
+                        assert!(history.is_empty() || is_alive && sentence.pruned > 0, "{place} should be empty");
                         continue;
                     };
                     assert_eq!(ids[history.clone()], floats(expected.ids), "{place}");
@@ -292,6 +312,20 @@ fn stopping_at_the_n_best_saves_steps_and_changes_none_of_them() {
         saved += all_steps - steps;
     }
     assert!(saved > 0);
+}
+
+#[test]
+fn pruning_saves_rows_and_changes_none_of_the_n_best() {
+    let mut pruned = 0;
+    for (n_best, alpha, first_seed) in [(1, 0.0, 0), (1, 0.6, 10), (2, 0.6, 20), (3, 0.0, 30), (1, 0.6, 40)] {
+        let sentences = || (first_seed..).take(MAX_SENTENCES).map(|seed| Sentence::new(seed, 12, None)).collect();
+        let search = || DecodeOptions::new(5, n_best, alpha);
+        let [whole, fewer] = [search(), search().pruning()].map(|it| on_every_machine(Devices::Cpu, &it, sentences));
+        let best = |it: &Sentence| Vec::from_iter(it.finished.iter().take(n_best).map(|h| (h.ids.clone(), h.score)));
+        assert!(whole.iter().map(best).eq(fewer.iter().map(best)));
+        pruned += fewer.iter().map(|sentence| sentence.pruned).sum::<usize>();
+    }
+    assert!(pruned > 0);
 }
 
 /// A forced id comes first or last in some sentences, so impossible hypotheses fill their beams.

@@ -131,6 +131,9 @@ pub struct AdvanceBeams {
     /// Under [`Stopping::Proven`], the finished hypotheses that must be settled.
     pub n_best: usize,
     pub stopping: Stopping,
+    /// Under [`Stopping::Proven`], a hypothesis that can no longer beat the `n_best` finished ones gets no row. Neither
+    /// can its extensions, nor those that take their place, so the result is the same. The rows may then grow again.
+    pub prunes: bool,
     pub rows: BeamRows,
     pub alive: Hypotheses,
     pub finished: Hypotheses,

@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 
 use lockstep_coordinator::counted;
+use lockstep_device::cpu::BAND;
 use lockstep_model::weights::{self, Tensor};
 use lockstep_protocol::Job;
 use lockstep_spec::{Length, Processor, Quantization, RunSpec};
-
-/// The rows of one task in the CPU kernels that go row by row.
-const TOKENS_PER_THREAD: usize = 32;
 
 /// Each worker plans for `arena_bytes`.
 pub fn show(job: &Job, arena_bytes: usize) {
@@ -70,13 +68,13 @@ fn show_workers(job: &Job, arena_bytes: usize) {
     let threads = job.places[0].threads;
     let at_once = hardware.micro_batch_size;
     if matches!(hardware.processor, Processor::Cpu { .. })
-        && at_once < TOKENS_PER_THREAD * threads
+        && at_once < BAND * threads
         && at_once < recipe.batch_size / hardware.workers
         && threads > 1
     {
         tracing::warn!(
             "micro-batches of {at_once} tokens leave some of the {threads} threads idle; raise --micro-batch-size to {}",
-            TOKENS_PER_THREAD * threads
+            BAND * threads
         );
     }
 

@@ -1,5 +1,5 @@
 //! Beam search as programs: [`ENCODE`] once for a batch of sentences, then [`STEP`] until [`ROWS`] is 0.
-//! The first step turns each sentence's one row into a beam of them; from then on the rows only become fewer.
+//! The first step turns each sentence's one row into a beam of them; on a GPU, the rows then only become fewer.
 
 use std::ops::Range;
 
@@ -131,7 +131,7 @@ impl BeamSearch {
         }
 
         let mut step = encode.sibling();
-        self.step(&mut step, sentences, spec.vocab_size, spec.special_tokens(), |g, rows| {
+        self.step(&mut step, sentences, spec.vocab_size, spec.special_tokens(), target, |g, rows| {
             let last = Sentences { ids: rows.ids, positions: rows.positions, spans: rows.spans, dropout_keys: None };
             let decoded = model.decode(g, last, SelfAttention::KvCache(rows), &memory);
             let Logits { weight, bias } = model.logits(g);
@@ -149,6 +149,7 @@ impl BeamSearch {
         sentences: Rows,
         vocabulary: usize,
         special: SpecialTokens,
+        target: &dyn Target,
         logits: impl FnOnce(&mut Graph, &BeamRows) -> ValueId,
     ) {
         let DecodeOptions { beam_size, alpha, min_length, no_repeat_ngram_size, transformers, .. } = self.settings;
@@ -220,6 +221,7 @@ impl BeamSearch {
             alpha,
             n_best: self.n_best,
             stopping: self.stopping(),
+            prunes: target.lets_rows_grow(),
             rows,
             alive,
             finished,

@@ -68,7 +68,7 @@ fn search_with(
     let search = BeamSearch { settings, n_best, max_sentences: limits.len() + 1, max_source_length };
     let mut g = Graph::default();
     let sentences = g.live_rows("sentences", search.max_sentences);
-    search.step(&mut g, sentences, vocab_size, SpecialTokens::DEFAULT, |g, rows| {
+    search.step(&mut g, sentences, vocab_size, SpecialTokens::DEFAULT, &*backend.target, |g, rows| {
         g.persistent("logits", DType::F32, g[rows.ids].shape.rows.by(vocab_size))
     });
 

@@ -31,7 +31,7 @@ use super::simd::Level;
 use crate::Error;
 
 /// The rows of one task in the kernels that go row by row. A default micro-batch has tasks for 32 threads.
-const BAND: usize = 32;
+pub const BAND: usize = 32;
 
 /// What an op's kernel works with.
 pub struct Kernels<'a> {

@@ -60,7 +60,12 @@ impl Kernels<'_> {
                 Outcome::GoesOn if position + 1 >= cache_positions => AdvanceBeams::CACHE_FULL,
                 Outcome::GoesOn | Outcome::Done => 0,
             };
-            *count = if outcome == Outcome::GoesOn && failed[sentence] == 0 { beam_size as u32 } else { 0 };
+            *count = match outcome {
+                Outcome::GoesOn if failed[sentence] != 0 => 0,
+                Outcome::GoesOn if op.prunes => beams.contenders(sentence, limits[sentence] as usize) as u32,
+                Outcome::GoesOn => beam_size as u32,
+                Outcome::Done | Outcome::NotANumber => 0,
+            };
         }
 
         let mut row = 0;
@@ -220,6 +225,18 @@ impl Beams<'_> {
             Stopping::AtPresentLength => best_at(length) <= scores[last],
             Stopping::AtLimit => best_at(limit) <= scores[last],
         }
+    }
+
+    /// How many of a sentence's alive hypotheses may yet be among its `n_best`.
+    fn contenders(&self, sentence: usize, limit: usize) -> usize {
+        let first = sentence * self.beam_size;
+        let worst_wanted = first + self.n_best - 1;
+        if self.stopping != Stopping::Proven || self.finished.lengths[worst_wanted] == 0 {
+            return self.beam_size;
+        }
+        let penalty = self.stopping.length_penalty(limit, self.alpha);
+        let alive = &self.alive.scores[first..][..self.beam_size];
+        alive.partition_point(|score| score / penalty >= self.finished.scores[worst_wanted])
     }
 
     /// Inserts into the finished list, after any equal score.

@@ -189,7 +189,9 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
     let (left, [_, depth], _) = m.left.parts();
     // SAFETY: every access is to a row, a column and a depth within `m`'s extents.
     unsafe {
-        let mut left = left.add(row * row_stride);
+        // Three rows are within reach of one pointer and a scaled index.
+        let mut upper = left.add(row * row_stride);
+        let mut lower = upper.wrapping_add(3 * row_stride);
         let mut right = m.right.column(column);
         let corner = m.sums.as_mut_ptr().add(row * m.sums_stride + column);
 
@@ -201,20 +203,24 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 }
             }
         }
-        macro_rules! step {
-            () => {
-                let mut across = [V::zero(); VECTORS];
-                for v in 0..VECTORS {
-                    across[v] = V::load(right.add(v * V::LANES));
-                }
-                for r in 0..ROWS {
-                    let word = V::splat(*left.add(r * row_stride));
+        macro_rules! steps {
+            ($count:literal) => {
+                for step in 0..$count {
+                    let mut across = [V::zero(); VECTORS];
                     for v in 0..VECTORS {
-                        sums[r][v] = sums[r][v].add_product(word, across[v]);
+                        across[v] = V::load(right.add(step * right_stride + v * V::LANES));
+                    }
+                    for r in 0..ROWS {
+                        let rows = if r < 3 { upper } else { lower };
+                        let word = V::splat(*rows.add(r % 3 * row_stride + step * depth_stride));
+                        for v in 0..VECTORS {
+                            sums[r][v] = sums[r][v].add_product(word, across[v]);
+                        }
                     }
                 }
-                left = left.wrapping_add(depth_stride);
-                right = right.wrapping_add(right_stride);
+                upper = opaque(upper.wrapping_add($count * depth_stride));
+                lower = opaque(lower.wrapping_add($count * depth_stride));
+                right = right.wrapping_add($count * right_stride);
             };
         }
         // A prefetch at every step would crowd out the operands' own loads.
@@ -225,17 +231,15 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
             for _ in 0..lines {
                 prefetch(line);
                 line = line.wrapping_add(stride);
-                step!();
-                step!();
+                steps!(2);
             }
             wanted -= lines;
         }
         for _ in 0..rest % 2 {
-            step!();
+            steps!(1);
         }
         for _ in 0..rest / 2 {
-            step!();
-            step!();
+            steps!(2);
         }
         for r in 0..ROWS {
             for v in 0..VECTORS {
@@ -243,4 +247,17 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
             }
         }
     }
+}
+
+/// Hides where a pointer came from. The compiler would otherwise derive each row's address from the last row's, in every
+/// turn of the loop.
+#[inline(always)]
+fn opaque(pointer: *const f32) -> *const f32 {
+    #[cfg(target_arch = "x86_64")]
+    let pointer = pointer.map_addr(|mut address| {
+        // SAFETY: it is empty.
+        unsafe { std::arch::asm!("/* {0} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags)) };
+        address
+    });
+    pointer
 }

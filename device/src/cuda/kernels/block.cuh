@@ -43,6 +43,13 @@ __device__ __forceinline__ float block_column_sum(const float (&sums)[PIECE]) {
     return total;
 }
 
+// Leaves the block's totals of the columns of `span` in its row of `band_sums`.
+__device__ __forceinline__ void store_column_sums(const float (&sums)[PIECE], unsigned span, float* band_sums, unsigned width) {
+    const float sum = block_column_sum(sums);
+    const unsigned column = span * SPAN + threadIdx.x;
+    if (column < width) row_of(band_sums, blockIdx.x, width)[column] = sum;
+}
+
 // A block takes `band` rows and SPAN columns, and leaves their sums in its row of `band_sums`.
 // `produce(values, row, column)` fills a piece of each row before `end`.
 template <typename Produce>
@@ -55,7 +62,5 @@ __device__ __forceinline__ void sum_band(unsigned end, unsigned width, unsigned 
         produce(values, row, blockIdx.y * SPAN + own_lane() * PIECE);
         FOR_PIECE(i) sums[i] += values[i];
     }
-    const float sum = block_column_sum(sums);
-    const unsigned column = blockIdx.y * SPAN + threadIdx.x;
-    if (column < width) row_of(band_sums, blockIdx.x, width)[column] = sum;
+    store_column_sums(sums, blockIdx.y, band_sums, width);
 }

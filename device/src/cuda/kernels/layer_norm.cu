@@ -36,11 +36,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) layer_norm(
 
 __device__ __forceinline__ void store_band_sums(const Row& sums, float* band_sums, unsigned width) {
     if (!band_sums) return;
-    FOR_SPANS(s) {
-        const float sum = block_column_sum(sums[s]);
-        const unsigned column = s * SPAN + threadIdx.x;
-        if (column < width) row_of(band_sums, blockIdx.x, width)[column] = sum;
-    }
+    FOR_SPANS(s) store_column_sums(sums[s], s, band_sums, width);
 }
 
 // With n = (x - mean) * r and g = dy * scale: dx = r * (g - mean(g) - n * mean(g * n)).

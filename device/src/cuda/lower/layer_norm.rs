@@ -1,4 +1,3 @@
-use lockstep_graph::ValueId;
 use lockstep_graph::ops::{Epilogue, LayerNorm, LayerNormGradient, Op};
 
 use super::reduce::band;
@@ -35,18 +34,8 @@ impl Lowering<'_> {
         self.launch_layer_norm(op, arguments![op.input, Address::Null, Epilogue::default(), Address::Null]);
     }
 
-    /// Finishes the norm's input from `unfinished` on the way.
-    pub(super) fn pointwise_and_layer_norm(
-        &mut self,
-        unfinished: ValueId,
-        bias: Option<ValueId>,
-        epilogue: Epilogue,
-        op: &LayerNorm,
-    ) {
-        self.launch_layer_norm(op, arguments![unfinished, bias, epilogue, op.input]);
-    }
-
-    fn launch_layer_norm(&mut self, op: &LayerNorm, input: &[&dyn Arguments]) {
+    /// `input` is a matrix, a bias and an epilogue, and where to store what they make of it, unless that is the matrix.
+    pub(super) fn launch_layer_norm(&mut self, op: &LayerNorm, input: &[&dyn Arguments]) {
         let blocks = [self.rows(op.input).div_ceil(THREADS / WARP), 1];
         let width = self.columns(op.input);
         let module = with_norm(Module::new("layer_norm.cu", self.dtype(op.input)), width, op.bias.is_some());

@@ -13,19 +13,18 @@ fn most_rows(cuda: &Cuda, vocabulary: usize) -> usize {
     cuda.logit_rows.min(addressable / 128 * 128)
 }
 
-pub(super) fn workspace_bytes(cuda: &Cuda, graph: &Graph, op: &CrossEntropy) -> usize {
-    let input = &graph[op.input];
+fn largest_chunk(cuda: &Cuda, graph: &Graph, op: &CrossEntropy) -> Shape {
     let vocabulary = graph[op.table].shape.rows.capacity();
-    let rows = input.shape.rows.capacity().min(most_rows(cuda, vocabulary));
-    rows * padded_rows(vocabulary) * input.dtype.bytes()
+    Shape::fixed(graph[op.input].shape.rows.capacity().min(most_rows(cuda, vocabulary)), padded_rows(vocabulary))
+}
+
+pub(super) fn workspace_bytes(cuda: &Cuda, graph: &Graph, op: &CrossEntropy) -> usize {
+    largest_chunk(cuda, graph, op).capacity() * graph[op.input].dtype.bytes()
 }
 
 /// The largest chunk of logits, if their rows are summed for a bias's gradient.
 pub(super) fn summed_logits(cuda: &Cuda, graph: &Graph, op: &CrossEntropy) -> Option<Shape> {
-    op.gradient.as_ref()?.bias_gradient?;
-    let vocabulary = graph[op.table].shape.rows.capacity();
-    let rows = graph[op.input].shape.rows.capacity().min(most_rows(cuda, vocabulary));
-    Some(Shape::fixed(rows, padded_rows(vocabulary)))
+    op.gradient.as_ref()?.bias_gradient.map(|_| largest_chunk(cuda, graph, op))
 }
 
 impl Lowering<'_> {

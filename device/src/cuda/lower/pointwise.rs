@@ -8,7 +8,7 @@ impl Lowering<'_> {
         self.zeroed.insert(output);
         if let Some(Op::LayerNorm(norm)) = self.fusable() {
             self.take_op();
-            return self.pointwise_and_layer_norm(input, bias, epilogue, norm);
+            return self.launch_layer_norm(norm, arguments![input, bias, epilogue, norm.input]);
         }
         let module = Module::new("pointwise.cu", self.dtype(output));
         let width = self.columns(output);

@@ -48,6 +48,7 @@ impl Lowering<'_> {
     pub(super) fn advance_beams(&mut self, op: &AdvanceBeams) {
         let AdvanceBeams { candidate_ids, candidate_log_probabilities, limits, alive, finished, failed, .. } = *op;
         let BeamRows { count, ids, positions, slots, spans, lineage, cache_shape, .. } = op.rows;
+        assert!(!op.prunes, "a loop's shape buckets only become smaller");
         let sentences = RowsOf(limits);
         let beam_size = self.columns(candidate_ids) / 2;
         let max_length = self.columns(lineage);

@@ -61,8 +61,8 @@ struct Descriptors {
 
 pub struct CublasLt {
     handle: sys::cublasLtHandle_t,
-    /// For the compute stream, and for the one beside it.
-    workspaces: [Memory; 2],
+    /// For the compute stream, and for the one beside it if that is used.
+    workspaces: Vec<Memory>,
     tf32: bool,
     capability: u32,
     /// MPS gives this process only some of the GPU's multiprocessors.
@@ -75,10 +75,10 @@ pub struct CublasLt {
 unsafe impl Send for CublasLt {}
 
 impl CublasLt {
-    pub fn new(cuda: &Cuda, stream: &Stream) -> Result<Self, Error> {
+    pub fn new(cuda: &Cuda, stream: &Stream, streams: usize) -> Result<Self, Error> {
         lockstep_nvidia::load(Library::CublasLt)?;
         let workspaces =
-            [Memory::new(stream.context(), WORKSPACE_BYTES)?, Memory::new(stream.context(), WORKSPACE_BYTES)?];
+            (0..streams).map(|_| Memory::new(stream.context(), WORKSPACE_BYTES)).collect::<Result<_, _>>()?;
         let percentage = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
         let has_thread_limit = percentage.is_ok_and(|text| text.trim().parse() != Ok(100.0));
         let mut handle = null_mut();
