@@ -89,8 +89,8 @@ pub struct Format {
 impl Format {
     pub const FIRST: Self = Self { version: 1, is_lora: false };
 
-    pub fn of(recipe: &Recipe) -> Self {
-        Self { version: recipe.format_version(), is_lora: recipe.lora_rank.is_some() }
+    pub fn of(recipe: &Recipe, retention: Retention) -> Self {
+        Self { version: recipe.format_version().max(retention.format_version()), is_lora: recipe.lora_rank.is_some() }
     }
 }
 

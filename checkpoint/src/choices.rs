@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::layout::{CHOICES, HELD_OUT, HELD_OUT_FILES, HELD_OUT_MARK};
+use crate::layout::{CHOICES, CLEANING, HELD_OUT, HELD_OUT_FILES, HELD_OUT_MARK};
 use crate::writer::{ensure_folder, write_record};
 use crate::{Error, Run};
 
@@ -14,6 +14,11 @@ impl Run {
     /// A config file.
     pub fn choices_file(&self) -> PathBuf {
         self.folder.join(CHOICES)
+    }
+
+    /// Which pairs cleaning dropped when the run began.
+    pub fn cleaning_file(&self) -> PathBuf {
+        self.folder.join(CLEANING)
     }
 
     /// `None` unless a run wrote them.

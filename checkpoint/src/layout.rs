@@ -16,6 +16,7 @@ pub(crate) const EVAL: &str = "eval";
 pub(crate) const STATUS: &str = "status.json";
 pub(crate) const LAST_COMMAND: &str = "last-command.toml";
 pub(crate) const CHOICES: &str = "auto.toml";
+pub(crate) const CLEANING: &str = "cleaning.zst";
 pub(crate) const HELD_OUT: &str = "held-out";
 pub(crate) const HELD_OUT_FILES: [&str; 2] = ["validation.source", "validation.target"];
 /// Tells that folder from a user's own.

@@ -48,7 +48,7 @@ pub use metrics::{Event, Log, Metrics, Timing, TrainEvent, json_line};
 pub use model::{Model, save_model};
 pub use new_folder::{check_new_folder, save_folder};
 pub use ownership::{is_foreign_score_log, model_files, model_owning};
-pub use ranking::Ranking;
+pub use ranking::{Criterion, Ranking};
 pub use retention::SavedSteps;
 pub use run::{Health, Run};
 pub use score::{Likelihood, Score, ScoreSettings};

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 
 use crate::huggingface::{WEIGHT_FILES, is_model_file};
 use crate::layout::{
-    BEST, CHECKPOINT_FILES, CHECKPOINTS, CHOICES, EVAL, HELD_OUT, HELD_OUT_FILES, LAST_COMMAND, LOCK, LORA_BASE,
-    MANIFEST, METRICS, OLD_METRICS, PROFILE, SAVES, SCORES, STATUS, Stage, TIMINGS, TRANSLATIONS, WEIGHTS, list_steps,
+    BEST, CHECKPOINT_FILES, CHECKPOINTS, CHOICES, CLEANING, EVAL, HELD_OUT, HELD_OUT_FILES, LAST_COMMAND, LOCK,
+    LORA_BASE, MANIFEST, METRICS, OLD_METRICS, PROFILE, SAVES, SCORES, STATUS, Stage, TIMINGS, TRANSLATIONS, WEIGHTS,
+    list_steps,
 };
 use crate::translations::parse_name;
 use crate::{Run, Status};
 
 /// The files at the top of a run, which it writes again and again.
-const RECORDS: [&str; 7] = [LOCK, STATUS, LAST_COMMAND, METRICS, TIMINGS, SAVES, PROFILE];
+const RECORDS: [&str; 8] = [LOCK, STATUS, LAST_COMMAND, METRICS, TIMINGS, SAVES, PROFILE, CLEANING];
 const CTRANSLATE2_WEIGHTS: &str = "model.bin";
 /// What an export has beside the files of a MODEL.
 const EXPORT_FILES: [&str; 4] =
@@ -90,7 +91,7 @@ impl Run {
             return Some(self.profile_file());
         }
         // The metrics are not among these, since they are moved aside.
-        let records = [LOCK, STATUS, LAST_COMMAND, TIMINGS, SAVES].map(|name| self.folder.join(name));
+        let records = [LOCK, STATUS, LAST_COMMAND, TIMINGS, SAVES, CLEANING].map(|name| self.folder.join(name));
         records.into_iter().find(|file| !start_of(file, 1).is_empty()).filter(|_| !self.has_begun())
     }
 

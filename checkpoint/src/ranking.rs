@@ -1,13 +1,64 @@
-//! Which steps scored best on the deciding test set, and the count that early stopping goes by.
+//! Which steps scored best, and the count that early stopping goes by.
 
 use std::collections::BTreeMap;
 
-use lockstep_spec::Metric;
+use lockstep_spec::{Metric, Retention};
 
-use crate::Score;
+use crate::{Score, ScoreSettings};
+
+/// What steps are compared by. Only scores with just these data and settings can be.
+#[derive(Clone)]
+pub struct Criterion {
+    pub metric: Metric,
+    /// The sets whose mean decides.
+    pub sets: Vec<ScoreSettings>,
+    pub quantized_bits: Option<u32>,
+}
+
+impl Criterion {
+    /// `sets` are all of a run's test sets.
+    pub fn new(
+        retention: Retention,
+        sets: impl IntoIterator<Item = ScoreSettings>,
+        quantized_bits: Option<u32>,
+    ) -> Self {
+        let sets = sets.into_iter().take(if retention.by_mean { usize::MAX } else { 1 }).collect();
+        Self { metric: retention.metric, sets, quantized_bits }
+    }
+
+    /// That of the step which was scored last.
+    pub fn latest(retention: Retention, scores: &[Score]) -> Option<Self> {
+        let latest = scores.chunk_by(|a, b| a.step == b.step).next_back()?;
+        Some(Self::new(retention, latest.iter().map(|score| score.settings.clone()), latest[0].quantized_bits))
+    }
+
+    /// A merit as people read it, such as `BLEU 24.30`.
+    pub fn figure(&self, merit: f64) -> String {
+        match self.metric {
+            Metric::Bleu => format!("BLEU {merit:.2}"),
+            Metric::Chrf => format!("chrF {merit:.2}"),
+            Metric::Loss => format!("loss {:.3}", -merit),
+            Metric::Command => format!("command {merit:.4}"),
+        }
+    }
+
+    /// The deciding sets' names, as `scores` have them.
+    pub fn set_names(&self, scores: &[Score]) -> String {
+        let name = |set: &ScoreSettings| Some(scores.iter().rfind(|score| score.settings == *set)?.set.as_str());
+        let names = Vec::from_iter(self.sets.iter().filter_map(name)).join(", ");
+        if self.sets.len() > 1 { format!("the mean of {names}") } else { names }
+    }
+
+    /// Of one step's `scores`.
+    fn merit(&self, scores: &[Score]) -> Option<f64> {
+        let competing = || scores.iter().filter(|score| score.quantized_bits == self.quantized_bits);
+        let merit = |set: &ScoreSettings| competing().rfind(|score| score.settings == *set)?.merit(self.metric);
+        Some(self.sets.iter().map(merit).sum::<Option<f64>>()? / self.sets.len() as f64)
+    }
+}
 
 pub struct Ranking {
-    metric: Metric,
+    pub criterion: Criterion,
     steps: BTreeMap<u64, Entry>,
 }
 
@@ -17,22 +68,21 @@ struct Entry {
 }
 
 impl Ranking {
-    /// Ranks the `scores` that are comparable with one another.
-    pub fn new<'a>(
-        metric: Metric,
-        scores: impl IntoIterator<Item = &'a Score>,
-        is_comparable: impl Fn(&Score) -> bool,
-    ) -> Self {
-        let mut ranking = Self { metric, steps: BTreeMap::new() };
-        scores.into_iter().filter(|score| is_comparable(score)).for_each(|score| ranking.add(score));
+    pub fn new(criterion: Criterion, scores: &[Score]) -> Self {
+        let mut ranking = Self { criterion, steps: BTreeMap::new() };
+        scores.chunk_by(|a, b| a.step == b.step).for_each(|of_step| ranking.add(of_step));
         ranking
     }
 
-    pub fn add(&mut self, score: &Score) {
-        let entry = Entry { merit: score.merit(self.metric), scheduled: score.scheduled == Some(true) };
-        if let Some(step) = score.step {
-            self.steps.insert(step, entry);
+    /// Takes one step's `scores`, unless they cannot be compared.
+    pub fn add(&mut self, scores: &[Score]) {
+        if let Some((merit, step)) = self.criterion.merit(scores).zip(scores[0].step) {
+            self.steps.insert(step, Entry { merit, scheduled: scores[0].scheduled == Some(true) });
         }
+    }
+
+    pub fn merit(&self, step: u64) -> Option<f64> {
+        Some(self.steps.get(&step)?.merit)
     }
 
     /// The steps in order of merit. Of two that tie, the earlier comes first.
@@ -67,7 +117,7 @@ mod tests {
         let entries =
             [(10, 0.0, true), (20, 5.0, true), (25, 9.0, false), (30, 5.0, true), (40, 4.0, true), (50, 6.0, true)];
         let steps = entries.map(|(step, merit, scheduled)| (step, Entry { merit, scheduled })).into();
-        let ranking = Ranking { metric: Metric::Bleu, steps };
+        let ranking = Ranking { criterion: Criterion::new(Retention::default(), [], None), steps };
         assert_eq!(ranking.best_first(), [25, 50, 20, 30, 40, 10]);
         assert_eq!([20, 30, 40, 50, 60].map(|step| ranking.stale_before(step)), [0, 0, 1, 2, 0]);
     }

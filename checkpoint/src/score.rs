@@ -12,6 +12,9 @@ pub struct Score {
     pub bleu: f64,
     pub bleu_uncased: f64,
     pub chrf: f64,
+    /// What an outside metric gave, unless there is none or it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<f64>,
     pub sentences: usize,
     /// sacreBLEU's signature for `bleu`.
     pub signature: String,
@@ -59,11 +62,12 @@ pub struct ScoreSettings {
 
 impl Score {
     /// The score by `metric`, with a sign that makes higher better.
-    pub fn merit(&self, metric: Metric) -> f64 {
+    pub fn merit(&self, metric: Metric) -> Option<f64> {
         match metric {
-            Metric::Bleu => self.bleu,
-            Metric::Chrf => self.chrf,
-            Metric::Loss => -self.likelihood.loss.unwrap_or(f64::INFINITY),
+            Metric::Bleu => Some(self.bleu),
+            Metric::Chrf => Some(self.chrf),
+            Metric::Loss => Some(-self.likelihood.loss.unwrap_or(f64::INFINITY)),
+            Metric::Command => self.command,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use lockstep_checkpoint::{Metrics, Model, Ranking, Run, Score, Tensor, Tensors, TrainerState, save_model};
+use lockstep_checkpoint::{Criterion, Metrics, Model, Ranking, Run, Tensor, Tensors, TrainerState, save_model};
 use lockstep_engine::vocabulary;
 use lockstep_engine::weights::finite_weights;
 use lockstep_spec::config_file::ModelConfig;
@@ -121,15 +121,11 @@ fn last(folder: &Path, count: Option<usize>) -> Result<Vec<Model>, Error> {
 
 fn best(folder: &Path, count: usize, metric: Option<Metric>) -> Result<Vec<PathBuf>, Error> {
     let scores = Metrics::scores(folder)?;
-    // A step's first score is on the deciding test set.
-    let Some(deciding) = scores.iter().find(|score| Some(score.step) == scores.last().map(|last| last.step)) else {
-        return Err(Error::NoScores { run: folder.into() });
-    };
-    let is_comparable =
-        |score: &Score| score.settings == deciding.settings && score.quantized_bits == deciding.quantized_bits;
-    let recorded = || Some(Model::open(folder).ok()?.trainer_state::<TrainerState>()?.retention.metric);
-    let metric = metric.or_else(recorded).unwrap_or(Retention::default().metric);
-    let mut steps = Ranking::new(metric, &scores, is_comparable).best_first();
+    let recorded = || Some(Model::open(folder).ok()?.trainer_state::<TrainerState>()?.retention);
+    let retention = recorded().unwrap_or_default();
+    let criterion = Criterion::latest(Retention { metric: metric.unwrap_or(retention.metric), ..retention }, &scores);
+    let criterion = criterion.ok_or_else(|| Error::NoScores { run: folder.into() })?;
+    let mut steps = Ranking::new(criterion, &scores).best_first();
     if steps.len() < count {
         return Err(Error::TooFewScores { run: folder.into(), found: steps.len() });
     }

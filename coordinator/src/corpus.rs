@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use lockstep_engine::vocabulary;
 use lockstep_spec::layers::{DEFAULT_VOCAB_SIZE, TrainSettings};
 use lockstep_spec::setting::{
-    ADD_TOKENS, DATA_DIR, INIT_FROM, OUTPUT, SOURCE, SOURCE_PREFIX, TAGS, TARGET, TSV, VOCAB_FILE, WEIGHTS,
+    ADD_TOKENS, CORPUS, DATA_DIR, INIT_FROM, OUTPUT, SOURCE, SOURCE_PREFIX, TAGS, TARGET, TSV, VOCAB_FILE, WEIGHTS,
 };
 use lockstep_spec::{CorpusIdentity, Languages, ModelSpec};
 use lockstep_text::{
-    Inputs, Provenance, RawCorpus, Store, StoreWriter, Vocabulary, VocabularyRequest, training_shards,
+    Cleaning, Inputs, Provenance, RawCorpus, SideChoice, Store, StoreWriter, TestSentences, Vocabulary,
+    VocabularyRequest, training_shards,
 };
 
 use crate::error::{Error, counted, refuse};
@@ -20,10 +21,15 @@ pub struct CorpusConfig {
     pub sources: Vec<PathBuf>,
     pub targets: Vec<PathBuf>,
     pub tsv: Vec<PathBuf>,
+    /// Files whose records hold both sides.
+    pub corpora: Vec<PathBuf>,
+    pub sides: SideChoice,
     /// A folder of the Model Garden's TFRecord shards.
     pub data_dir: Option<PathBuf>,
-    /// Like `tags`, one for each source file and then each TSV file, or none at all.
+    /// Like `tags`, one for each source file, then each TSV file and each of `corpora`, or none at all.
     pub weights: Vec<f64>,
+    pub mixing_temperature: Option<f64>,
+    /// Several tags of one part have spaces between them.
     pub tags: Vec<Option<String>>,
     pub reserved_tokens: Vec<String>,
     pub vocab_file: Option<PathBuf>,
@@ -33,11 +39,18 @@ pub struct CorpusConfig {
     /// Lines are token ids.
     pub ids: bool,
     pub skip_invalid_utf8: bool,
+    pub skip_bad_lines: bool,
+    pub cleaning: Cleaning,
+    pub test_sentences: TestSentences,
 }
 
 impl CorpusConfig {
     pub fn is_empty(&self) -> bool {
-        self.sources.is_empty() && self.targets.is_empty() && self.tsv.is_empty() && self.data_dir.is_none()
+        self.files().next().is_none() && self.data_dir.is_none()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.sources, &self.targets, &self.tsv, &self.corpora].into_iter().flatten()
     }
 
     pub fn lacks_a_side(&self) -> bool {
@@ -51,7 +64,8 @@ impl CorpusConfig {
 
     /// The reserved tokens and the tags, sorted.
     pub fn reserved(&self) -> Vec<String> {
-        let mut reserved = Vec::from_iter(self.tags.iter().flatten().chain(&self.reserved_tokens).cloned());
+        let tags = self.tags.iter().flatten().flat_map(|tags| tags.split(' ')).map(String::from);
+        let mut reserved = Vec::from_iter(tags.chain(self.reserved_tokens.iter().cloned()));
         reserved.sort();
         reserved.dedup();
         reserved
@@ -82,14 +96,22 @@ impl CorpusConfig {
 
     pub(crate) fn inputs(&self, resumed: Option<&CorpusIdentity>) -> Result<Inputs, Error> {
         if self.is_empty() || self.lacks_a_side() {
-            refuse!("a corpus needs {SOURCE} FILE and {TARGET} FILE, or {TSV} FILE, or {DATA_DIR} FOLDER");
+            refuse!(
+                "a corpus needs {SOURCE} FILE and {TARGET} FILE, or {TSV} FILE, {CORPUS} FILE or {DATA_DIR} FOLDER"
+            );
         }
         let inputs = Inputs {
             sources: self.sources.clone(),
             targets: self.targets.clone(),
             tsv: self.tsv.clone(),
             shards: self.data_dir.as_deref().map_or(Ok(Vec::new()), training_shards)?,
+            corpora: self.corpora.clone(),
+            sides: self.sides.clone(),
             skip_invalid_utf8: self.skip_invalid_utf8,
+            skip_bad_lines: self.skip_bad_lines,
+            cleaning: self.cleaning.clone(),
+            test_sentences: self.test_sentences.clone(),
+            mixing_temperature: self.mixing_temperature.filter(|&temperature| temperature != 1.0),
             weights: self.weights.clone(),
             tags: self.tags.clone(),
             encodes_tags_alone: resumed.is_some_and(|resumed| !resumed.joins_tags),
@@ -98,7 +120,7 @@ impl CorpusConfig {
             if given > 0 && given != inputs.parts() {
                 refuse!(
                     "{setting} has {} for {}; give one for each {SOURCE} file and its {TARGET} file, then for each \
-                     {TSV} file",
+                     {TSV} file and each {CORPUS} file",
                     counted(given, "value"),
                     counted(inputs.parts(), "corpus part"),
                 );
@@ -201,7 +223,9 @@ impl StoreRequest {
         };
         let max_length = settings.max_length;
         let stamp = inputs.stamp(settings.validation_pairs)?;
-        let provenance = Provenance { stamp, max_length, budget: max_length.min(batch_size), vocabulary_request };
+        let cleaned_against = (inputs.cleaning == Cleaning::On).then(|| inputs.test_sentences.digest());
+        let budget = max_length.min(batch_size);
+        let provenance = Provenance { stamp, max_length, budget, vocabulary_request, cleaned_against };
         Ok(Self { inputs, vocabulary, provenance })
     }
 
@@ -213,7 +237,12 @@ impl StoreRequest {
             WantedVocabulary::Made(_) => wanted.vocabulary_request == made.vocabulary_request,
         };
         let has_files = wanted.stamp.is_some() && wanted.stamp == made.stamp;
-        has_vocabulary && has_files && wanted.max_length == made.max_length && wanted.budget == made.budget
+        let is_cleaned_alike = wanted.cleaned_against.is_none() || wanted.cleaned_against == made.cleaned_against;
+        has_vocabulary
+            && has_files
+            && is_cleaned_alike
+            && wanted.max_length == made.max_length
+            && wanted.budget == made.budget
     }
 
     pub fn fill(&self, writer: StoreWriter, raw: &RawCorpus, mut on_progress: impl OnProgress) -> Result<Store, Error> {

@@ -42,7 +42,8 @@ fn require_finite(model: &Model, name: &str, tensor: &Tensor, remedy: &'static s
 
 /// Streams the weights that `stored` calls for to a device whose plan is for `planned`.
 ///
-/// That may have more tokens, whose rows start as the mean of the others, and other ranges, which are left alone.
+/// That may have more tokens, whose rows start as the mean of the others, fewer layers, and other ranges, which are
+/// left alone.
 pub fn stream_weights(
     device: &mut dyn Device,
     planned: ModelSpec,

@@ -16,7 +16,7 @@ pub fn run(flags: &EvalFlags, guard: Guard, mut cluster: Option<&mut Cluster>) -
     let mut config = config(flags, guard);
     if config.test_sets.is_empty() {
         refuse!(
-            "evaluation needs --bleu-source FILE and --bleu-ref FILE, or --bleu-tsv FILE; see `lockstep eval --help`"
+            "evaluation needs --bleu-source FILE and --bleu-ref FILE, or --bleu-tsv or --bleu-corpus FILE; see `lockstep eval --help`"
         );
     }
     config.model = models::folder_for_job(&flags.model, cluster.as_deref_mut())?;
@@ -46,7 +46,8 @@ fn config(flags: &EvalFlags, guard: Guard) -> EvalConfig {
             (false, false) => Scope::One,
         },
         output_dir: flags.output_dir.clone(),
-        test_sets: flags.test_sets.files(),
+        test_sets: flags.test_sets.files(flags.columns.sides(&flags.languages)),
+        metric_command: flags.test_sets.metric_command.clone(),
         search: flags.decode.apply(flags.search.request()),
         languages: flags.languages.languages(),
         label_smoothing: flags.label_smoothing,
@@ -73,23 +74,29 @@ fn table_rows(scores: &[Score], with_heading: bool) -> Vec<String> {
         lines.extend(others.map(|score| format!("BLEU of {} is {}", score.set, score.signature)));
         lines.push(format!("    step  {:width$}    BLEU  uncased    chrF    loss  perplexity  accuracy", "set"));
     }
-    for Score { step, set, bleu, bleu_uncased, chrf, likelihood, .. } in scores {
+    for Score { step, set, bleu, bleu_uncased, chrf, command, likelihood, .. } in scores {
         let step = step.unwrap_or_default();
         let [loss, perplexity, accuracy] = figures(likelihood);
         lines.push(format!(
             "{step:>8}  {set:width$}  {bleu:>6.2}  {bleu_uncased:>7.2}  {chrf:>6.2}  {loss:>6.3}  {perplexity:>10.2}  \
-             {accuracy:>7.1}%"
+             {accuracy:>7.1}%{}",
+            command_score(*command)
         ));
     }
     lines
 }
 
-pub fn summary(Score { set, bleu, bleu_uncased, chrf, likelihood, .. }: &Score) -> String {
+pub fn summary(Score { set, bleu, bleu_uncased, chrf, command, likelihood, .. }: &Score) -> String {
     let [loss, perplexity, accuracy] = figures(likelihood);
     format!(
         "{set}  BLEU {bleu:.2}  uncased {bleu_uncased:.2}  chrF {chrf:.2}  loss {loss:.3}  perplexity {perplexity:.2}  \
-         accuracy {accuracy:.1}%"
+         accuracy {accuracy:.1}%{}",
+        command_score(*command)
     )
+}
+
+fn command_score(score: Option<f64>) -> String {
+    score.map(|score| format!("  command {score:.4}")).unwrap_or_default()
 }
 
 /// The loss, the perplexity and the accuracy in percent.

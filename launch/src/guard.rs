@@ -12,7 +12,7 @@ pub fn check_outputs(command: &Command, guard: &Guard) -> Result<(), Error> {
     match command {
         Command::Train(flags) | Command::Demo(flags) => {
             let Some(folder) = &flags.model_dir else { return Ok(()) };
-            let has_test_sets = matches!(command, Command::Demo(_)) || !flags.test_sets.files().is_empty();
+            let has_test_sets = matches!(command, Command::Demo(_)) || !flags.config(folder).test_sets.is_empty();
             guard.check_run(&RunOutputs {
                 folder,
                 has_test_sets,

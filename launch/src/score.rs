@@ -22,17 +22,21 @@ struct JsonLine {
 }
 
 pub fn run(flags: &ScoreFlags) -> Result<(), Failure> {
-    let pairs = match (&flags.source, &flags.target, &flags.tsv) {
-        (Some(source), Some(target), _) => PairFiles::Sides([source, target]),
-        (.., Some(tsv)) => PairFiles::Tsv(tsv),
-        _ => refuse!("scoring needs --source FILE and --target FILE, or --tsv FILE; see `lockstep score --help`"),
+    let pairs = match (&flags.source, &flags.target, &flags.tsv, &flags.corpus) {
+        (Some(source), Some(target), ..) => PairFiles::Sides([source, target]),
+        (_, _, Some(tsv), _) => PairFiles::Tsv(tsv),
+        (.., Some(corpus)) => PairFiles::Corpus(corpus),
+        _ => refuse!(
+            "scoring needs --source FILE and --target FILE, or --tsv or --corpus FILE; see `lockstep score --help`"
+        ),
     };
     let inputs = pairs.paths();
+    let sides = flags.columns.sides(&flags.languages);
     let output = flags.output.as_deref().unwrap_or(Path::new("-"));
     let is_file = inputs.iter().all(|input| is_file(input));
     if is_file && !inputs.contains(&Path::new("-")) {
         // The files are checked first, since scores of pairs that do not belong together are worse than none.
-        pairs.stream()?.try_for_each(|pair| pair.map(drop))?;
+        pairs.stream(&sides)?.try_for_each(|pair| pair.map(drop))?;
     }
     let options = ScorerOptions { precision: flags.dtype, max_length: flags.max_length, ..ScorerOptions::default() };
     let config = flags.workers.inference(models::folder(&flags.model)?, flags.ids, &flags.languages, &flags.device);
@@ -46,7 +50,7 @@ pub fn run(flags: &ScoreFlags) -> Result<(), Failure> {
     let not_a_number = |line| Error::NotANumber { file: LineReader::name_of(inputs[1]), line, precision: flags.dtype };
     let stream = Stream { output, window: BATCHES_IN_A_WINDOW * model.sentences_at_once, is_file, verb: "scored" };
     let mut tsv = flags.tsv.as_deref().map(|path| (LineReader::name_of(path), SpreadsheetSigns::default()));
-    let checked = pairs.stream()?.map(move |pair| {
+    let checked = pairs.stream(&sides)?.filter_map(Result::transpose).map(move |pair| {
         let [source, target] = pair?;
         if let Some((file, signs)) = &mut tsv {
             for warning in signs.warnings([&source.text, &target.text], file, source.number) {

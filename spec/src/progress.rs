@@ -29,9 +29,17 @@ pub struct Retention {
     pub every: u64,
     pub best: usize,
     pub metric: Metric,
+    /// The mean over the test sets decides, and not the first.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub by_mean: bool,
 }
 
 impl Retention {
+    /// A reader of version 1 would choose another best model.
+    pub fn format_version(&self) -> u64 {
+        1 + u64::from(self.by_mean || self.metric == Metric::Command)
+    }
+
     pub fn keeps_for_good(&self, step: u64) -> bool {
         step.checked_rem(self.every) == Some(0)
     }
@@ -72,4 +80,6 @@ pub enum Metric {
     Bleu,
     Chrf,
     Loss,
+    /// What an outside program says.
+    Command,
 }

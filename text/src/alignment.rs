@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use crate::raw_corpus::RawPair;
+use crate::reserved::split_tags;
 use crate::spool::Sentence;
 
 const WINDOW: usize = 100;
@@ -37,6 +38,7 @@ struct Stretch<'a> {
     tag: Option<&'a str>,
     first: u64,
     last: u64,
+    windows: usize,
 }
 
 /// Each side's hashed byte bigram counts.
@@ -49,6 +51,7 @@ struct Window<'a> {
     /// The sources start with a tag in their own text, and so may be in any language.
     is_tagged_inline: bool,
     first: u64,
+    last: u64,
     /// `None` for a pair whose text could not be read.
     lengths: [Vec<Option<f64>>; 2],
     bigrams: Bigrams,
@@ -67,15 +70,20 @@ pub(crate) struct Alignment<'a> {
 
 impl<'a> Alignment<'a> {
     pub(crate) fn add(&mut self, pair: &RawPair<'a>) {
-        if self.window.lengths[0].len() == WINDOW || pair.sides[0].line == 1 {
+        if self.window.lengths[0].len() == WINDOW || pair.sides[0].starts_file {
             self.judge_window();
+            if pair.sides[0].starts_file {
+                self.close_stretch();
+            }
             self.window.files = pair.sides.each_ref().map(|side| side.file);
             self.window.tag = pair.tag;
-            self.window.is_tagged_inline = starts_with_tag(pair.sides[0].sentence.bytes());
+            self.window.is_tagged_inline =
+                matches!(&pair.sides[0].sentence, Sentence::Text(text) if !split_tags(text).0.is_empty());
             self.window.first = pair.sides[0].line;
             self.window.bigrams = [vec![0.0; BUCKETS], vec![0.0; BUCKETS]];
         }
         let window = &mut self.window;
+        window.last = window.last.max(pair.sides[0].line);
         if !pair.sides.iter().all(|side| matches!(side.sentence, Sentence::Text(_))) {
             window.lengths.iter_mut().for_each(|lengths| lengths.push(None));
             return;
@@ -99,28 +107,31 @@ impl<'a> Alignment<'a> {
 
     fn judge_window(&mut self) {
         let window = std::mem::take(&mut self.window);
-        let pairs = window.lengths[0].len();
         if window.readable_pairs() < SMALLEST_WINDOW {
-            return;
+            return self.close_stretch();
         }
         let (start, _) = self.starts.entry(window.tag).or_insert_with(|| (window.bigrams.clone(), window.files[0]));
         let sign = window.sign(start);
-        let Window { files, tag, first, .. } = window;
-        let last = first + pairs as u64 - 1;
+        let Window { files, tag, first, last, .. } = window;
         match &mut self.open {
-            Some(open) if Some(open.sign) == sign && open.last + 1 == first => open.last = last,
+            Some(open) if Some(open.sign) == sign => {
+                open.last = last;
+                open.windows += 1;
+            }
             _ => {
                 self.close_stretch();
-                self.open = sign.map(|sign| Stretch { sign, files, tag, first, last });
+                self.open = sign.map(|sign| Stretch { sign, files, tag, first, last, windows: 1 });
             }
         }
     }
 
     fn close_stretch(&mut self) {
-        let Some(Stretch { sign, files: [source, target], tag, first, last }) = self.open.take() else { return };
+        let Some(Stretch { sign, files: [source, target], tag, first, last, windows }) = self.open.take() else {
+            return;
+        };
         let what = match sign {
             // Among thousands of windows, a single one may be chance.
-            Sign::Unrelated if last - first < WINDOW as u64 => return,
+            Sign::Unrelated if windows == 1 => return,
             Sign::Unrelated => format!("may be misaligned: their lengths are unrelated to the targets' in {target}"),
             Sign::Shifted(lines) => format!(
                 "look misaligned: line N seems to belong to the target of line N{lines:+} in {target}; \
@@ -163,11 +174,6 @@ impl Window<'_> {
         let (best, shift) = shifts.max_by(|a, b| a.0.total_cmp(&b.0))?;
         Some(if best > RELATED { Sign::Shifted(shift) } else { Sign::Unrelated })
     }
-}
-
-/// As `<2de>` or `>>deu<<`, before a space.
-fn starts_with_tag(source: &[u8]) -> bool {
-    matches!(source.split(|&byte| byte == b' ').next(), Some([b'<', .., b'>'] | [b'>', b'>', .., b'<', b'<']))
 }
 
 /// The values less their mean, with 0 for a missing one, or `None` if they hardly vary.

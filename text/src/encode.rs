@@ -7,11 +7,13 @@ use std::thread;
 use crate::alignment::Alignment;
 use crate::corpus::CorpusWriter;
 use crate::coverage::Coverage;
-use crate::mixture::Share;
+use crate::dropped_pairs::DroppedPairs;
+use crate::mixture::{Share, tempered};
 use crate::raw_corpus::{Part, RawPair};
 use crate::report::Dropped;
 use crate::space::spaced_words;
 use crate::spool::{Located, Sentence};
+use crate::store::DROPPED;
 use crate::tally::Tally;
 use crate::{Error, Findings, Pair, RawCorpus, Report, Side, Vocabulary};
 
@@ -21,7 +23,8 @@ const CHUNK_BYTES: usize = 256 << 10;
 const CACHE_BYTES: usize = 1 << 20;
 
 impl RawCorpus {
-    /// Writes the file that [`Corpus::open`](crate::Corpus::open) maps. It appears whole or not at all.
+    /// Writes the file that [`Corpus::open`](crate::Corpus::open) maps. It appears whole or not at all. The pairs that a
+    /// cleaned corpus drops go in a file beside it.
     ///
     /// A pair is dropped if a side is blank or has more tokens, EOS included, than `max_length` or `batch_size`.
     /// `progress` gets the number of pairs done so far, up to [`pairs`](Self::pairs).
@@ -41,6 +44,8 @@ impl RawCorpus {
         let encoder = Encoder::new(if self.is_tokenized { &ids } else { vocabulary }, &tags, max_length);
         let mut encoders = vec![encoder; threads];
         let mut writer = CorpusWriter::create(output).map_err(Error::writing(output))?;
+        let mut dropped =
+            self.verdicts.as_ref().map(|_| DroppedPairs::create(&output.with_file_name(DROPPED))).transpose()?;
         let mut tally = Tally::default();
         let mut alignment = Alignment::default();
         let mut coverage = Coverage::new(vocabulary, self);
@@ -53,10 +58,17 @@ impl RawCorpus {
             for (pair, outcome) in chunks.iter().flatten().zip(outcomes) {
                 let (outcome, is_joined) = outcome?;
                 tally.report.joins_tags |= is_joined;
+                let mut leave_out = |reason| {
+                    tally.leave_out(pair, reason);
+                    dropped
+                        .iter_mut()
+                        .filter(|_| reason != Dropped::HeldOut)
+                        .try_for_each(|file| file.add(pair, reason))
+                };
                 match outcome {
-                    Outcome::Dropped(reason) => tally.leave_out(pair, reason),
+                    Outcome::Dropped(reason) => leave_out(reason)?,
                     Outcome::Ids(source, target) if source.len().max(target.len()) > batch_size => {
-                        tally.leave_out(pair, Dropped::OverBudget);
+                        leave_out(Dropped::OverBudget)?;
                     }
                     Outcome::Ids(source, target) => {
                         let ids = Pair { source: &source, target: &target };
@@ -71,39 +83,52 @@ impl RawCorpus {
             }
             progress(tally.report.pairs());
         }
+        let dropped = Vec::from_iter(dropped.map(DroppedPairs::publish).transpose()?);
         if tally.report.kept == 0 {
-            return Err(Error::NoPairs { report: tally.report });
+            return Err(Error::NoPairs { report: tally.report.into() });
         }
-        writer.publish(&self.shares(&kept)).map_err(Error::writing(output))?;
-        let details = [tally.details(), self.describe_parts(&kept)].concat();
+        let weights = Vec::from_iter(self.parts.iter().map(|part| part.weight));
+        let weights =
+            self.mixing_temperature.map_or(weights.clone(), |temperature| tempered(&weights, &kept, temperature));
+        writer.publish(&shares(&weights, &kept)).map_err(Error::writing(output))?;
+        let details = [tally.details(), dropped, self.layouts.clone(), self.describe_parts(&weights, &kept)].concat();
         let mut findings = Findings { details, warnings: alignment.warnings(), source_tag_ids: tally.source_tag_ids() };
         findings.warnings.extend(tally.length_warning());
         coverage.report(&mut findings);
+        if !self.is_tokenized && !vocabulary.is_ids() {
+            self.advise(&mut findings)?;
+        }
         Ok((tally.report, findings))
     }
 
     fn tag<'a>(&self, text: &'a str, vocabulary: &Vocabulary) -> Result<Tag<'a>, Error> {
-        Ok(Tag { text, id: vocabulary.reserved_id(text)?, is_encoded_alone: self.encodes_tags_alone })
-    }
-
-    /// There are no shares without weights, so that the order of the data is that of the files joined.
-    fn shares(&self, kept: &[u64]) -> Vec<Share> {
-        if self.parts.iter().all(|part| part.weight == 1.0) {
-            return Vec::new();
+        let mut ids = text.split(' ').map(|token| vocabulary.reserved_id(token)).collect::<Result<Vec<_>, _>>()?;
+        // The spaces between several tags may have ids too.
+        if ids.len() > 1 {
+            ids = vocabulary.encode(text, "", 0)?;
+            ids.pop();
         }
-        let parts = self.parts.iter().zip(kept).filter(|&(_, &kept)| kept > 0);
-        parts.map(|(part, &kept)| Share::new(kept, part.weight)).collect()
+        Ok(Tag { text, ids, is_encoded_alone: self.encodes_tags_alone })
     }
 
-    fn describe_parts(&self, kept: &[u64]) -> Vec<String> {
-        let epoch: f64 = self.parts.iter().zip(kept).map(|(part, &kept)| part.weight * kept as f64).sum();
-        let lines = self.parts.iter().zip(kept).map(|(Part { name, pairs, weight, tag }, &kept)| {
+    fn describe_parts(&self, weights: &[f64], kept: &[u64]) -> Vec<String> {
+        let epoch: f64 = weights.iter().zip(kept).map(|(weight, &kept)| weight * kept as f64).sum();
+        let lines = self.parts.iter().zip(weights).zip(kept).map(|((Part { name, pairs, tag, .. }, weight), &kept)| {
             let tag = tag.as_ref().map_or(String::new(), |tag| format!(", tag {tag}"));
             let percent = 100.0 * weight * kept as f64 / epoch;
+            let weight = if self.mixing_temperature.is_some() { format!("{weight:.3}") } else { weight.to_string() };
             format!("{name}: kept {kept} of {pairs}, weight {weight}{tag}, {percent:.1}% of an epoch's pairs")
         });
         if self.is_mixed() { lines.collect() } else { Vec::new() }
     }
+}
+
+/// There are no shares without weights, so that the order of the data is that of the files joined.
+fn shares(weights: &[f64], kept: &[u64]) -> Vec<Share> {
+    if weights.iter().all(|&weight| weight == 1.0) {
+        return Vec::new();
+    }
+    weights.iter().zip(kept).filter(|&(_, &kept)| kept > 0).map(|(&weight, &kept)| Share::new(kept, weight)).collect()
 }
 
 fn next_chunk<'a>(pairs: &mut impl Iterator<Item = Result<RawPair<'a>, Error>>) -> Result<Vec<RawPair<'a>>, Error> {
@@ -139,10 +164,10 @@ enum Outcome {
     Ids(Vec<u32>, Vec<u32>),
 }
 
-#[derive(Clone, Copy)]
+/// One tag or several.
 struct Tag<'a> {
     text: &'a str,
-    id: u32,
+    ids: Vec<u32>,
     /// See [`Inputs::encodes_tags_alone`](crate::Inputs::encodes_tags_alone).
     is_encoded_alone: bool,
 }
@@ -179,8 +204,8 @@ impl<'a> Encoder<'a> {
     /// Also whether the pair [joins its tag](Report::joins_tags).
     fn pair(&mut self, pair: &RawPair) -> Result<(Outcome, bool), Error> {
         let dropped = |reason| Ok((Outcome::Dropped(reason), false));
-        if pair.is_invalid() {
-            return dropped(Dropped::InvalidUtf8);
+        if let Some(reason) = pair.excluded {
+            return dropped(reason);
         }
         if pair.is_held_out {
             return dropped(Dropped::HeldOut);
@@ -192,8 +217,8 @@ impl<'a> Encoder<'a> {
                 _ => return dropped(Dropped::TooLong),
             };
         let mut is_joined = false;
-        if let Some(tag) = self.tags[pair.part] {
-            source.insert(0, tag.id);
+        if let Some(tag) = &self.tags[pair.part] {
+            source.splice(..0, tag.ids.iter().copied());
             if let Some(joined) = self.after_tag(tag, &pair.sides[0])? {
                 is_joined = joined != source;
                 source = joined;
@@ -218,7 +243,7 @@ impl<'a> Encoder<'a> {
 
     /// The ids of the tag, a space and the source, as `translate` gets them. `None` if the tag's id before the source's
     /// own ids is right.
-    fn after_tag(&self, tag: Tag, source: &Located) -> Result<Option<Vec<u32>>, Error> {
+    fn after_tag(&self, tag: &Tag, source: &Located) -> Result<Option<Vec<u32>>, Error> {
         match &source.sentence {
             Sentence::Text(text) if !tag.is_encoded_alone && !self.goes_word_by_word(text) => {
                 self.vocabulary.encode(&format!("{} {text}", tag.text), source.file, source.line).map(Some)

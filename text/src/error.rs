@@ -25,8 +25,8 @@ pub enum Error {
     )]
     UnsupportedFormat { file: String },
 
-    #[error("{file} is {format}, but lockstep reads lines of plain text; {remedy}")]
-    ForeignFormat { file: String, format: &'static str, remedy: &'static str },
+    #[error("{file} is {format}, where lines of plain text are expected; {remedy}")]
+    ForeignFormat { file: String, format: &'static str, remedy: String },
 
     #[error("{file} is text whose lines end in CR alone; convert it with `tr '\\r' '\\n'`")]
     CarriageReturns { file: String },
@@ -98,7 +98,7 @@ pub enum Error {
     Learning { problem: String },
 
     #[error("no sentence pair is left to train on: {report}; {}", report.remedy())]
-    NoPairs { report: Report },
+    NoPairs { report: Box<Report> },
 
     #[error("{} is not a usable encoded corpus: {problem}; delete it and run again", path.display())]
     BadCorpus { path: PathBuf, problem: String },
@@ -111,7 +111,7 @@ pub enum Error {
     Overwritten { path: PathBuf },
 
     #[error("{file}, line {line}: {tabs} tabs, where one must part the source from the target; {remedy}")]
-    Columns { file: String, line: u64, tabs: usize, remedy: &'static str },
+    Columns { file: String, line: u64, tabs: usize, remedy: String },
 
     #[error("{file}, record {record}: {problem}; the file is damaged, or is no TFRecord shard of the Model Garden")]
     BadRecord { file: String, record: u64, problem: String },
@@ -147,6 +147,19 @@ impl Error {
             ),
             Self::Write { .. } | Self::Learning { .. } | Self::BadCorpus { .. } | Self::Overwritten { .. } => false,
             _ => true,
+        }
+    }
+
+    /// The line, if the fault lies in it alone and reading can go on.
+    pub fn bad_line(&self) -> Option<u64> {
+        match self {
+            Self::InvalidUtf8 { line, .. }
+            | Self::Nul { line, .. }
+            | Self::BadLine { line, .. }
+            | Self::BadId { line, .. }
+            | Self::Untokenizable { line, .. }
+            | Self::Columns { line, .. } => Some(*line),
+            _ => None,
         }
     }
 

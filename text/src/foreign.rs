@@ -2,36 +2,41 @@
 
 use std::path::Path;
 
+use lockstep_spec::setting::{BLEU_CORPUS, CORPUS};
+
 use crate::Error;
 
 /// Enough to reach the root element past a declaration, a document type and a licence.
 pub(crate) const PROLOGUE_BYTES: u64 = 4096;
 
-const TO_TSV: &str = "convert it to a source, a tab and its target on each line, as docs/data.md shows";
-
 struct Format {
     name: &'static str,
-    remedy: &'static str,
+    remedy: Remedy,
 }
 
-const SGML: Format = Format {
-    name: "a test set in SGML or XML",
-    remedy: r"take out its sentences with `sed -n 's/.*<seg[^>]*>\(.*\)<\/seg>.*/\1/p'`",
-};
-const TMX: Format = Format { name: "a TMX translation memory", remedy: TO_TSV };
-const XLIFF: Format = Format { name: "an XLIFF file", remedy: TO_TSV };
-const XML: Format = Format { name: "an XML document", remedy: "take out its sentences, and put one on each line" };
-const PARQUET: Format = Format { name: "a Parquet table", remedy: TO_TSV };
-const ARROW: Format = Format { name: "an Arrow table", remedy: TO_TSV };
-const SPREADSHEET: Format =
-    Format { name: "a spreadsheet", remedy: "save it as tab-delimited UTF-8 text, without a header or quoting" };
+enum Remedy {
+    /// It is read as a corpus if it has this extension.
+    Corpus(&'static str),
+    TestSet,
+    Other(&'static str),
+}
+
+const SGML: Format = Format { name: "a test set in SGML or XML", remedy: Remedy::TestSet };
+const TMX: Format = Format { name: "a TMX translation memory", remedy: Remedy::Corpus("tmx") };
+const XLIFF: Format = Format { name: "an XLIFF file", remedy: Remedy::Corpus("xliff") };
+const PARQUET: Format = Format { name: "a Parquet table", remedy: Remedy::Corpus("parquet") };
+const XML: Format =
+    Format { name: "an XML document", remedy: Remedy::Other("take out its sentences, and put one on each line") };
+const ARROW: Format = Format { name: "an Arrow table", remedy: Remedy::Other("save it as Parquet") };
+const SPREADSHEET: Format = Format { name: "a spreadsheet", remedy: Remedy::Other("save it as CSV in UTF-8") };
 
 /// Markup, by its root element.
-const ROOTS: [(&str, Format); 7] = [
+const ROOTS: [(&str, Format); 8] = [
     ("srcset", SGML),
     ("refset", SGML),
     ("tstset", SGML),
     ("mteval", SGML),
+    ("dataset", SGML),
     ("tmx", TMX),
     ("xliff", XLIFF),
     ("Workbook", SPREADSHEET),
@@ -39,7 +44,14 @@ const ROOTS: [(&str, Format); 7] = [
 
 impl Format {
     fn refusal(&self, file: &str) -> Error {
-        Error::ForeignFormat { file: file.into(), format: self.name, remedy: self.remedy }
+        let remedy = match self.remedy {
+            Remedy::Corpus(extension) => {
+                format!("pass it as {CORPUS} or {BLEU_CORPUS}, under a name that ends in .{extension}")
+            }
+            Remedy::TestSet => "test sets and `lockstep bleu` read it under a name that ends in .sgm or .xml".into(),
+            Remedy::Other(remedy) => remedy.into(),
+        };
+        Error::ForeignFormat { file: file.into(), format: self.name, remedy }
     }
 }
 
@@ -61,7 +73,7 @@ pub(crate) fn check_binary(head: &[u8], file: &str) -> Result<(), Error> {
 pub(crate) fn starts_markup(line: &[u8]) -> bool {
     let line = line.trim_ascii_start();
     let name = line.strip_prefix(b"<!DOCTYPE ").or(line.strip_prefix(b"<")).unwrap_or_default();
-    starts_with_name(name, "?xml") || ROOTS.iter().any(|(root, _)| starts_with_name(name, root))
+    starts_with_name(name, "?xml") || ROOTS.iter().any(|(root, _)| *root != "dataset" && starts_with_name(name, root))
 }
 
 /// The refusal of the document that starts with `prologue`.

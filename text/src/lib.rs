@@ -4,17 +4,17 @@
 //! Training text takes this path, in memory that does not grow with the corpus:
 //!
 //! ```text
-//! Inputs -> RawCorpus::read -> learn_vocabulary -> encode -> a Store -> Corpus::open -> batch -> divide
+//! Inputs -> RawCorpus::read, which may clean -> learn_vocabulary -> encode -> a Store -> Corpus::open -> batch -> divide
 //! ```
 
 mod adapt;
 mod alignment;
 mod atomic;
 mod batch;
-mod bleu;
-mod chrf;
+mod clean;
 mod corpus;
 mod coverage;
+mod dropped_pairs;
 mod encode;
 mod error;
 mod fingerprint;
@@ -25,14 +25,16 @@ mod gzip;
 mod held_out;
 mod ids;
 mod inputs;
+mod language;
 mod learn;
 mod lines;
+mod metrics;
 mod mixture;
-mod ngrams;
 mod pair_files;
 mod pretrained;
 mod random;
 mod raw_corpus;
+mod records;
 mod renumber;
 mod report;
 mod reserved;
@@ -44,6 +46,7 @@ mod spool;
 mod store;
 mod subtokens;
 mod tally;
+mod test_texts;
 mod text_file;
 mod tfrecord;
 mod tsv;
@@ -54,20 +57,24 @@ mod vocabulary_file;
 mod word_counts;
 
 pub use batch::{Batch, Cursor};
-pub use bleu::{BleuOptions, BleuTokenizer, bleu};
-pub use chrf::chrf;
+pub use clean::TestSentences;
 pub use corpus::{Corpus, Pair};
 pub use error::Error;
 pub use fingerprint::{fingerprint, lines_digest};
-pub use inputs::Inputs;
+pub use inputs::{Cleaning, Inputs};
+pub use language::{LanguageTag, language_match};
 pub use lines::{Line, LineReader, MAX_LINE_BYTES, check_stdin};
+pub use metrics::{BleuCounts, BleuOptions, BleuTokenizer, ChrfCounts, RESAMPLES, Statistics, bleu, chrf, p_value};
 pub use mixture::MAX_WEIGHT;
-pub use pair_files::{PairFiles, read_aligned};
+pub use pair_files::PairFiles;
 pub use raw_corpus::RawCorpus;
+pub use records::{Record, Records, Role, SideChoice, sgml_segments};
 pub use report::{Findings, Report};
+pub use reserved::split_tags;
 pub use sentencepiece::SentencePiece;
 pub use space::is_space;
 pub use store::{Manifest, Provenance, Store, StoreWriter, VocabularyRequest};
+pub use test_texts::{TestTexts, Text};
 pub use text_file::read_text_file;
 pub use tfrecord::training_shards;
 pub use tsv::SpreadsheetSigns;

@@ -41,6 +41,8 @@ pub struct LineReader {
     is_file: bool,
     /// The only line with text so far looks like many that end in CR.
     has_cr_line_ends: bool,
+    /// The rest of a line that was cut is passed over only when the next is wanted, so that a refusal is quick.
+    is_within_line: bool,
     ended: bool,
 }
 
@@ -64,7 +66,7 @@ impl LineReader {
 
     fn new(input: impl Read + Send + 'static, name: String, is_file: bool) -> Result<Self, Error> {
         let stream = text_stream(input, &name)?;
-        Ok(Self { name, stream, lines_read: 0, is_file, has_cr_line_ends: false, ended: false })
+        Ok(Self { name, stream, lines_read: 0, is_file, has_cr_line_ends: false, is_within_line: false, ended: false })
     }
 
     /// What messages call this input.
@@ -78,6 +80,9 @@ impl LineReader {
 
     /// The next line with its ending, but without its BOMs. Of an over-long line, only just too many bytes are kept.
     fn read_bytes(&mut self) -> io::Result<Option<Vec<u8>>> {
+        if self.is_within_line && !self.ended {
+            self.stream.skip_until(b'\n')?;
+        }
         let mut bytes = Vec::with_capacity(256);
         self.read_up_to(BOM.len(), &mut bytes)?;
         while bytes == BOM.as_bytes() {
@@ -85,10 +90,7 @@ impl LineReader {
             self.read_up_to(BOM.len(), &mut bytes)?;
         }
         self.read_up_to(MAX_LINE_BYTES + "\r\n".len(), &mut bytes)?;
-
-        if !self.ended && !bytes.ends_with(b"\n") {
-            self.stream.skip_until(b'\n')?;
-        }
+        self.is_within_line = !bytes.ends_with(b"\n");
         Ok((!bytes.is_empty()).then_some(bytes))
     }
 

@@ -23,6 +23,16 @@ impl Share {
     }
 }
 
+/// Temperature sampling (Arivazhagan et al., 2019): a part's share of an epoch follows its weight times a root of its
+/// `pairs`. The epoch keeps its length, unless that takes more than [`MAX_WEIGHT`].
+pub(crate) fn tempered(weights: &[f64], pairs: &[u64], temperature: f64) -> Vec<f64> {
+    let parts = || weights.iter().zip(pairs).map(|(weight, &pairs)| (weight, pairs as f64));
+    let epoch: f64 = parts().map(|(weight, pairs)| weight * pairs).sum();
+    let shares = Vec::from_iter(parts().map(|(weight, pairs)| weight * pairs.powf(1.0 / temperature)));
+    let draws = shares.iter().map(|share| epoch * share / shares.iter().sum::<f64>());
+    draws.zip(pairs).map(|(draws, &pairs)| (draws / pairs.max(1) as f64).min(MAX_WEIGHT as f64)).collect()
+}
+
 /// With no shares, an epoch holds each pair once.
 pub(crate) struct Mixture {
     shares: Vec<Share>,

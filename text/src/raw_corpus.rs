@@ -7,13 +7,15 @@ use std::{iter, thread};
 use lockstep_spec::SpecialTokens;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
+use crate::clean::Verdicts;
 use crate::held_out::HeldOut;
 use crate::lines::check_inputs;
-use crate::spool::{Input, Located, Sentence, Spool};
+use crate::report::Dropped;
+use crate::spool::{Input, Located, Sentence, Skips, Spool};
 use crate::tfrecord::Shard;
 use crate::tsv::{SpreadsheetSigns, columns};
 use crate::vocabulary::MAX_VOCABULARY_SIZE;
-use crate::{Error, Inputs, LineReader, Vocabulary, ids};
+use crate::{Cleaning, Error, Inputs, LineReader, Records, TestSentences, Vocabulary, ids};
 
 pub(crate) struct RawPair<'a> {
     /// The source and its target.
@@ -22,13 +24,11 @@ pub(crate) struct RawPair<'a> {
     pub(crate) part: usize,
     pub(crate) tag: Option<&'a str>,
     pub(crate) is_held_out: bool,
+    /// Set if it could not be read, or is noise. It is then no part of the digest.
+    pub(crate) excluded: Option<Dropped>,
 }
 
 impl RawPair<'_> {
-    pub(crate) fn is_invalid(&self) -> bool {
-        self.sides.iter().any(|side| side.sentence == Sentence::InvalidUtf8)
-    }
-
     /// The pair's size with its line endings, which is never zero.
     pub(crate) fn bytes(&self) -> usize {
         self.sides.iter().map(|side| side.sentence.bytes().len() + 1).sum()
@@ -51,6 +51,12 @@ pub struct RawCorpus {
     pub(crate) is_tokenized: bool,
     pub(crate) encodes_tags_alone: bool,
     pub(crate) held_out: HeldOut,
+    pub(crate) mixing_temperature: Option<f64>,
+    /// Set once it has been cleaned.
+    pub(crate) verdicts: Option<Verdicts>,
+    pub(crate) test_sentences: TestSentences,
+    /// How tables were read.
+    pub(crate) layouts: Vec<String>,
     digest: u128,
     /// The bytes that went into the digest.
     pub(crate) text_bytes: u64,
@@ -60,11 +66,19 @@ impl RawCorpus {
     /// Reads every file once, so pipes work, and keeps the text in unnamed temporary files in the folder `scratch`.
     pub fn read(inputs: &Inputs, scratch: &Path) -> Result<Self, Error> {
         check_inputs(inputs.paths())?;
+        inputs.corpora.iter().try_for_each(|path| Records::format_of(path).map(drop))?;
         let mut sources = Spool::new(scratch)?;
         let mut targets = Spool::new(scratch)?;
         let mut sizes = read_sides(inputs, &mut sources, &mut targets)?;
         for path in &inputs.tsv {
-            read_tsv(path, inputs.skip_invalid_utf8, [&mut sources, &mut targets])?;
+            read_tsv(path, inputs.skips(), [&mut sources, &mut targets])?;
+            sizes.push(name_and_lines(&sources.inputs[sources.inputs.len() - 1..]));
+        }
+        let mut layouts = Vec::new();
+        for path in &inputs.corpora {
+            let mut records = Records::open(path, &inputs.sides)?;
+            layouts.extend(records.layout.take());
+            read_records(records, inputs.skips(), [&mut sources, &mut targets])?;
             sizes.push(name_and_lines(&sources.inputs[sources.inputs.len() - 1..]));
         }
         if !inputs.shards.is_empty() {
@@ -85,8 +99,17 @@ impl RawCorpus {
             is_tokenized: !inputs.shards.is_empty(),
             encodes_tags_alone: inputs.encodes_tags_alone,
             held_out: HeldOut::new(),
+            mixing_temperature: inputs.mixing_temperature,
+            verdicts: None,
+            test_sentences: inputs.test_sentences.clone(),
+            layouts,
             digest: 0,
             text_bytes: 0,
+        };
+        raw.verdicts = match &inputs.cleaning {
+            Cleaning::Off => None,
+            Cleaning::On => Some(raw.find_noise(scratch)?),
+            Cleaning::AsSaved(path) => Some(raw.load_cleaning(path, scratch)?),
         };
         (raw.digest, raw.text_bytes) = raw.hash()?;
         Ok(raw)
@@ -110,18 +133,22 @@ impl RawCorpus {
                 hash.update(tag.as_deref().unwrap_or_default().as_bytes());
             }
         }
+        if let Some(temperature) = self.mixing_temperature {
+            hash.update(&temperature.to_le_bytes());
+        }
         Ok((hash.digest128(), text_bytes))
     }
 
     pub(crate) fn is_mixed(&self) -> bool {
-        self.parts.iter().any(|part| part.weight != 1.0 || part.tag.is_some())
+        self.mixing_temperature.is_some() || self.parts.iter().any(|part| part.weight != 1.0 || part.tag.is_some())
     }
 
     /// Identifies the text, however it was compressed or divided into files. Saved runs hold it, so it never changes.
     ///
     /// It is the XXH3-128 of each pair's trimmed source, LF, trimmed target and LF. A line over
-    /// [`MAX_LINE_BYTES`](crate::MAX_LINE_BYTES) counts as the one byte 0xFF; a pair with invalid UTF-8 is left out.
-    /// Weights and tags, if there are any, follow. If pairs are held out, that is hashed again with their number as seed.
+    /// [`MAX_LINE_BYTES`](crate::MAX_LINE_BYTES) counts as the one byte 0xFF; a pair that is unreadable, untranslated or
+    /// noise is left out. Any weights, tags and temperature follow. If pairs are held out, that is hashed again with their
+    /// number as seed.
     pub fn digest(&self) -> String {
         let digest = match self.held_out.len() {
             0 => self.digest,
@@ -152,9 +179,14 @@ impl RawCorpus {
     pub(crate) fn all_pairs(&self) -> impl Iterator<Item = Result<RawPair<'_>, Error>> {
         let parts = self.parts.iter().enumerate().flat_map(|(index, part)| iter::repeat_n(index, part.pairs as usize));
         let sides = self.sources.sentences().zip(self.targets.sentences());
-        sides.zip(parts).map(|((source, target), part)| {
+        let mut readable = 0..;
+        sides.zip(parts).map(move |((source, target), part)| {
             let tag = self.parts[part].tag.as_deref();
-            let pair = RawPair { sides: [source?, target?], part, tag, is_held_out: false };
+            let sides = [source?, target?];
+            let skipped =
+                |side: &Located| if let Sentence::Skipped(reason) = side.sentence { Some(reason) } else { None };
+            let excluded = sides.iter().find_map(skipped).or_else(|| self.verdicts.as_ref()?.get(readable.next()?));
+            let pair = RawPair { sides, part, tag, is_held_out: false, excluded };
             let is_held_out = !self.held_out.is_empty() && self.held_out.contains_key(&pair.source_hash());
             Ok(RawPair { is_held_out, ..pair })
         })
@@ -173,7 +205,7 @@ impl RawCorpus {
 
     /// The pairs that the digest covers.
     pub(crate) fn valid_pairs(&self) -> impl Iterator<Item = Result<RawPair<'_>, Error>> {
-        self.all_pairs().filter(|pair| !pair.as_ref().is_ok_and(RawPair::is_invalid))
+        self.all_pairs().filter(|pair| !pair.as_ref().is_ok_and(|pair| pair.excluded.is_some()))
     }
 }
 
@@ -181,7 +213,7 @@ impl RawCorpus {
 fn read_sides(inputs: &Inputs, sources: &mut Spool, targets: &mut Spool) -> Result<Vec<(String, u64)>, Error> {
     // With a thread for each side, one program may feed two pipes in any order.
     let abandoned = AtomicBool::new(false);
-    let skip = inputs.skip_invalid_utf8;
+    let skip = inputs.skips();
     thread::scope(|scope| {
         let targets = scope.spawn(|| targets.read(&inputs.targets, skip, &abandoned));
         // Only the sources cut the other side short, so that the same input always gives the same error.
@@ -217,20 +249,22 @@ fn name_and_lines(inputs: &[Input]) -> (String, u64) {
     (names.join(" + "), inputs.iter().map(|input| input.lines).sum())
 }
 
-fn read_tsv(path: &Path, skip_invalid_utf8: bool, mut spools: [&mut Spool; 2]) -> Result<(), Error> {
+fn read_tsv(path: &Path, skips: Skips, mut spools: [&mut Spool; 2]) -> Result<(), Error> {
     let reader = LineReader::open(path)?;
     let file = reader.name().to_owned();
     spools.iter_mut().for_each(|spool| spool.begin(&file));
     let mut signs = SpreadsheetSigns::default();
     let mut warnings = Vec::new();
     for (number, line) in (1..).zip(reader) {
-        let sides = match Sentence::of(line, skip_invalid_utf8)? {
-            Sentence::Text(text) => {
-                let sides = columns(&text, &file, number)?;
-                warnings.extend(signs.warnings(sides, &file, number));
-                sides.map(|side| Sentence::Text(side.into()))
-            }
-            unusable => [unusable.clone(), unusable],
+        let sides = match Sentence::of(line, skips)? {
+            Sentence::Text(text) => match columns(&text, &file, number) {
+                Ok(sides) => {
+                    warnings.extend(signs.warnings(sides, &file, number));
+                    sides.map(|side| Sentence::Text(side.into()))
+                }
+                Err(error) => both(skips.skip(error)?),
+            },
+            unusable => both(unusable),
         };
         spools.iter_mut().zip(&sides).try_for_each(|(spool, side)| spool.push(side))?;
     }
@@ -239,6 +273,25 @@ fn read_tsv(path: &Path, skip_invalid_utf8: bool, mut spools: [&mut Spool; 2]) -
     let filled = inputs[0].last_text_line.max(inputs[1].last_text_line);
     inputs.into_iter().for_each(|input| input.lines = filled);
     Ok(())
+}
+
+fn read_records(records: Records, skips: Skips, mut spools: [&mut Spool; 2]) -> Result<(), Error> {
+    spools.iter_mut().for_each(|spool| spool.begin(&records.name));
+    for record in records {
+        let (line, sides) = match record {
+            Ok(record) => {
+                let sides = record.pair().map(|sides| sides.map(|side| Sentence::Text(side.into())));
+                (record.line, sides.unwrap_or_else(|| both(Sentence::Skipped(Dropped::Untranslated))))
+            }
+            Err(error) => (error.bad_line().unwrap_or_default(), both(skips.skip(error)?)),
+        };
+        spools.iter_mut().zip(&sides).try_for_each(|(spool, side)| spool.push_numbered(line, side))?;
+    }
+    Ok(())
+}
+
+fn both(sentence: Sentence) -> [Sentence; 2] {
+    [sentence.clone(), sentence]
 }
 
 /// A record becomes a line of ids on each side.

@@ -81,3 +81,9 @@ impl Vocabulary {
         self.tokenizer()?.token_to_id(token)
     }
 }
+
+/// The tags that start a source, such as `<2de> ` or `>>deu<< `, and the rest of it.
+pub fn split_tags(source: &str) -> (&str, &str) {
+    let is_tag = |word: &&str| matches!(word.as_bytes(), [b'<', .., b'>', b' '] | [b'>', b'>', .., b'<', b'<', b' ']);
+    source.split_at(source.split_inclusive(' ').take_while(is_tag).map(str::len).sum())
+}

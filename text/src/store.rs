@@ -18,6 +18,7 @@ const VERSION: u64 = 1;
 const MANIFEST: &str = "prepared.json";
 const CORPUS: &str = "corpus.bin";
 const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const DROPPED: &str = "dropped.jsonl";
 const LOCK: &str = "prepare.lock";
 const SHARED: &str = "shared";
 const MAX_JSON_BYTES: u64 = 100_000_000;
@@ -32,6 +33,9 @@ pub struct Provenance {
     pub budget: usize,
     /// Set if the vocabulary was made from the corpus.
     pub vocabulary_request: Option<VocabularyRequest>,
+    /// The [digest](crate::TestSentences::digest) of the test sets that cleaning went by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cleaned_against: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,8 +77,8 @@ impl Store {
     }
 
     /// The files that a store in `folder` has.
-    pub fn files(folder: &Path) -> [PathBuf; 5] {
-        [MANIFEST, CORPUS, TOKENIZER, LOCK, SHARED].map(|name| folder.join(name))
+    pub fn files(folder: &Path) -> [PathBuf; 6] {
+        [MANIFEST, CORPUS, TOKENIZER, DROPPED, LOCK, SHARED].map(|name| folder.join(name))
     }
 
     /// Whether it was prepared for any number of runs, and not by one run for itself.
@@ -164,7 +168,7 @@ impl StoreWriter {
         provenance: Provenance,
         progress: &mut dyn FnMut(u64),
     ) -> Result<Store, Error> {
-        for path in [MANIFEST, TOKENIZER, CORPUS].map(|name| self.folder.join(name)) {
+        for path in [MANIFEST, TOKENIZER, CORPUS, DROPPED].map(|name| self.folder.join(name)) {
             match fs::remove_file(&path) {
                 Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(Error::Write { path, cause }),
                 _ => {}

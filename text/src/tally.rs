@@ -1,16 +1,17 @@
 //! Counting the pairs that are kept and dropped, and their lengths.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_spec::DecodeOptions;
 use lockstep_spec::setting::EXTRA_DECODE_LENGTH;
 
 use crate::corpus::Pair;
 use crate::raw_corpus::RawPair;
-use crate::report::{Dropped, Report, reasons};
+use crate::report::{Dropped, Report};
 use crate::spool::Sentence;
 
-const PLACES_SHOWN: usize = 3;
+const PLACES_SHOWN: u64 = 3;
+const CHARACTERS_SHOWN: usize = 40;
 const PERCENTILES: [u64; 4] = [50, 90, 99, 100];
 
 #[derive(Default)]
@@ -23,7 +24,7 @@ pub(crate) struct Tally {
     tag_ids: BTreeSet<u32>,
     has_untagged_source: bool,
     /// For each reason, the first pairs that were dropped.
-    places: [Vec<String>; 5],
+    places: BTreeMap<Dropped, Vec<String>>,
 }
 
 impl Tally {
@@ -60,11 +61,9 @@ impl Tally {
     }
 
     pub(crate) fn leave_out(&mut self, pair: &RawPair, reason: Dropped) {
-        let Report { blank, too_long, over_budget, invalid_utf8, held_out, .. } = &mut self.report;
-        *[blank, too_long, over_budget, invalid_utf8, held_out][reason as usize] += 1;
-        let places = &mut self.places[reason as usize];
-        if places.len() < PLACES_SHOWN && !matches!(reason, Dropped::HeldOut) {
-            places.push(place(pair, reason));
+        *self.report.count_mut(reason) += 1;
+        if *self.report.count_mut(reason) <= PLACES_SHOWN && reason != Dropped::HeldOut {
+            self.places.entry(reason).or_default().push(place(pair, reason));
         }
     }
 
@@ -73,18 +72,25 @@ impl Tally {
             let [median, most, nearly_all, longest] = PERCENTILES.map(|percent| percentile(counts, percent));
             format!("{side} tokens: median {median}, 90% {most}, 99% {nearly_all}, longest {longest}")
         });
-        let dropped = reasons().into_iter().zip(&self.places).filter(|(_, places)| !places.is_empty());
-        lengths.chain(dropped.map(|(reason, places)| format!("the first {reason}: {}", places.join(", ")))).collect()
+        let dropped =
+            self.places.iter().map(|(reason, places)| format!("the first {}: {}", reason.reason(), places.join(", ")));
+        lengths.chain(dropped).collect()
     }
 }
 
-/// The line of the side that is at fault. A length in tokens is not known here, so it names both.
+/// The line of the side that is at fault. A length in tokens is not known here, so it names both. Noise is shown by its start.
 fn place(pair: &RawPair, reason: Dropped) -> String {
+    if let [Sentence::Text(source), Sentence::Text(target)] = pair.sides.each_ref().map(|side| &side.sentence)
+        && Dropped::NOISE.contains(&reason)
+    {
+        let [source, target] = [source, target].map(|text| String::from_iter(text.chars().take(CHARACTERS_SHOWN)));
+        return format!("{} line {} ({source:?}, {target:?})", pair.sides[0].file, pair.sides[0].line);
+    }
     let at_fault = pair.sides.iter().find(|side| match reason {
         Dropped::Blank => side.sentence.bytes().is_empty(),
-        Dropped::InvalidUtf8 => side.sentence == Sentence::InvalidUtf8,
+        Dropped::InvalidUtf8 => side.sentence == Sentence::Skipped(reason),
         Dropped::TooLong | Dropped::OverBudget => side.sentence == Sentence::Cut,
-        Dropped::HeldOut => false,
+        _ => false,
     });
     let mut lines = match at_fault {
         Some(side) => vec![side],

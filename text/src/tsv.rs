@@ -1,5 +1,7 @@
 //! A source, a tab and its target on each line.
 
+use lockstep_spec::setting::{BLEU_CORPUS, COLUMNS, CORPUS};
+
 use crate::Error;
 use crate::lines::BOM;
 use crate::space::trim;
@@ -18,16 +20,16 @@ pub(crate) fn columns<'a>(text: &'a str, file: &str, line: u64) -> Result<[&'a s
 }
 
 /// For a line that has too few tabs or too many.
-fn remedy(text: &str) -> &'static str {
+fn remedy(text: &str) -> String {
     let opens_quotes = |field: &str| field.starts_with('"') && field.matches('"').count() % 2 == 1;
     if text.split('\t').any(opens_quotes) {
-        "a quoted field seems to hold a tab or a line break, but TSV has no quoting here; unquote it as docs/data.md shows"
+        format!("a quoted field seems to hold a tab or a line break, which {CORPUS} reads")
     } else if text.contains('\t') {
-        "pick two columns with `cut -f`"
+        format!("pass the file as {CORPUS}, and pick two {COLUMNS}")
     } else if text.starts_with("{\"") {
-        "this is JSON, so convert it as docs/data.md shows"
+        format!("this is JSON, which {CORPUS} reads")
     } else {
-        "mend the line, or save the file with tabs"
+        format!("mend the line, or pass a CSV file as {CORPUS}")
     }
 }
 
@@ -52,7 +54,8 @@ impl SpreadsheetSigns {
         let mut warnings = Vec::new();
         if line == 1 && is_header(sides.map(|side| inside_quotes(side).unwrap_or(side))) {
             warnings.push(format!(
-                "{file}, line 1 looks like a header, but is read as a pair of sentences; remove it with `tail -n +2`"
+                "{file}, line 1 looks like a header, but is read as a pair of sentences; pass the file as {CORPUS} or \
+                 {BLEU_CORPUS}"
             ));
         }
         if self.quoted_lines + 1 == line && sides.iter().all(|side| inside_quotes(side).is_some()) {
@@ -63,7 +66,7 @@ impl SpreadsheetSigns {
             self.has_shown_quoting = true;
             warnings.push(format!(
                 "{file}, line {line} looks quoted by a spreadsheet, but every quotation mark is read as part of its \
-                 sentence; save the file without quoting, or unquote it as docs/data.md shows"
+                 sentence; pass the file as {CORPUS} or {BLEU_CORPUS}"
             ));
         }
         warnings

@@ -197,7 +197,7 @@ impl Snapshot {
         let spec = job.spec.model;
         let config = spec.with_quantization(spec.variant.quantization.filter(|_| progress.has_ranges));
         let optimizer = Optimizer::of(&job.spec, 0);
-        let format = Format::of(&job.spec.recipe);
+        let format = Format::of(&job.spec.recipe, job.settings.retention());
 
         let own = weights::tensors(config);
         let saved: Vec<_> = match format.is_lora {

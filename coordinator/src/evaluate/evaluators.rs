@@ -108,6 +108,11 @@ impl<'a> Evaluators<'a> {
     pub fn poll(&mut self) -> Result<(), Error> {
         // The model may have been pruned by now, so a replacement must not ask for it.
         self.model = None;
+        self.wait_a_moment()
+    }
+
+    /// As [`Self::poll`], while the model is still needed.
+    pub fn wait_a_moment(&mut self) -> Result<(), Error> {
         self.receive().map(drop)
     }
 

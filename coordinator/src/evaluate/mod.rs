@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod evaluators;
+mod metric_command;
 mod score_log;
 mod scoring;
 mod test_sets;
@@ -29,6 +30,7 @@ use crate::hardware::{Machine, WantedWorkers, Work};
 pub use checkpoints::Scope;
 use checkpoints::{Checkpoints, Next};
 pub(crate) use evaluators::Evaluators;
+pub(crate) use metric_command::MetricCommand;
 use score_log::ScoreLog;
 pub(crate) use scoring::{EncodedTestSets, TestResult};
 pub use test_sets::TestSetFiles;
@@ -46,6 +48,8 @@ pub struct EvalConfig {
     pub output_dir: Option<PathBuf>,
     pub test_sets: TestSetFiles,
     pub search: SearchRequest,
+    /// A program that scores translations.
+    pub metric_command: Option<PathBuf>,
     pub languages: Languages,
     /// By default, what the model was trained with.
     pub label_smoothing: Option<f32>,
@@ -107,7 +111,9 @@ impl<B> EvalJob<'_, B> {
             let ModelKind { spec, options, .. } = kind;
             let description = self.description_of(&model)?;
             description.warn_of_ignored_settings();
-            let sets = EncodedTestSets::new(self.sets.clone(), options, &description)?;
+            let command =
+                self.config.metric_command.clone().map(|program| MetricCommand::new(program, self.config.timeout));
+            let sets = EncodedTestSets::new(self.sets.clone(), options, command, &description)?;
             let precision = options.translator.decode.precision;
             let work = Work { model: spec, precision, precision_setting: DTYPE, searches: true };
             let processor = machine.checked(work, cluster.as_deref_mut())?;

@@ -27,7 +27,8 @@ impl ScoreLog {
         if config.output_dir.is_some() {
             log.file = Some(open(folder).or_else(|problem| refuse!("{problem}; choose another {OUTPUT_DIR}"))?);
         }
-        if config.scope != Scope::One {
+        // Nothing tells that an earlier score came from the same program.
+        if config.scope != Scope::One && config.metric_command.is_none() {
             log.earlier = Metrics::read(&folder.join(SCORES))?;
         }
         Ok(log)

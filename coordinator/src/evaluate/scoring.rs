@@ -11,12 +11,13 @@ use lockstep_spec::setting::EXTRA_DECODE_LENGTH;
 use lockstep_spec::{LENGTH_LIMIT, ModelSpec, PairScore, Place, Processor, ScorerOptions, TranslatorOptions};
 use lockstep_text::{BleuOptions, Line, Pair, Side, Vocabulary, bleu, chrf};
 
-use super::{EvalOptions, Evaluators, TestSet};
+use super::{EvalOptions, Evaluators, MetricCommand, TestSet};
 use crate::Error;
 
 /// Test sets in one model's vocabulary.
 pub struct EncodedTestSets {
     options: EvalOptions,
+    command: Option<MetricCommand>,
     vocabulary: Vocabulary,
     sets: Vec<EncodedTestSet>,
 }
@@ -40,7 +41,12 @@ pub struct TestResult {
 }
 
 impl EncodedTestSets {
-    pub fn new(texts: Vec<TestSet>, options: EvalOptions, model: &Description) -> Result<Self, Error> {
+    pub fn new(
+        texts: Vec<TestSet>,
+        options: EvalOptions,
+        command: Option<MetricCommand>,
+        model: &Description,
+    ) -> Result<Self, Error> {
         let max_length = options.translator.max_length;
         let longest_reference = model.spec.within_positions(4 * max_length).min(LENGTH_LIMIT);
         let mut sets = Vec::new();
@@ -59,7 +65,7 @@ impl EncodedTestSets {
             set.check_references_fit(options.translator.decode.extra_decode_length);
             sets.push(set);
         }
-        Ok(Self { options, vocabulary: model.vocabulary.clone(), sets })
+        Ok(Self { options, command, vocabulary: model.vocabulary.clone(), sets })
     }
 
     /// Each set's name and pairs.
@@ -117,12 +123,15 @@ impl EncodedTestSets {
 
         let references = &set.text.all_references();
         let cased = BleuOptions { tokenizer: set.text.tokenizer, lowercase: false };
+        let command =
+            self.command.as_ref().map(|command| command.score(&set.text, &texts, || evaluators.wait_a_moment()));
         let score = Score {
             step: model.step(),
             set: set.text.name.clone(),
             bleu: bleu(&texts, references, cased),
             bleu_uncased: bleu(&texts, references, BleuOptions { lowercase: true, ..cased }),
             chrf: chrf(&texts, references),
+            command: command.transpose()?.flatten(),
             sentences: texts.len(),
             signature: cased.signature(references.len()),
             likelihood: likelihood(set, evaluators)?,

@@ -1,26 +1,36 @@
 //! Test sets: their files, their names and their text.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use lockstep_checkpoint::{Score, ScoreSettings};
 use lockstep_spec::TranslatorOptions;
-use lockstep_spec::setting::{BLEU_EXTRA_REF, BLEU_NAME, BLEU_REF, BLEU_SOURCE, BLEU_TSV, TOKENIZE};
-use lockstep_text::{BleuTokenizer, LineReader, PairFiles, SpreadsheetSigns, lines_digest};
+use lockstep_spec::setting::{
+    BLEU_CORPUS, BLEU_EXTRA_REF, BLEU_NAME, BLEU_REF, BLEU_SOURCE, BLEU_TAGS, BLEU_TSV, TOKENIZE,
+};
+use lockstep_text::{BleuTokenizer, PairFiles, SideChoice, TestSentences, TestTexts, Text, lines_digest, split_tags};
 
-use crate::error::{Error, refuse};
+use crate::error::{Error, counted, refuse};
 
-/// Each test set is a source with its reference, or a TSV file.
-#[derive(Clone, Debug, Default)]
+/// Each test set is a source with its reference, a TSV file, or a file of records.
+#[derive(Clone, Default)]
 pub struct TestSetFiles {
     pub sources: Vec<PathBuf>,
     pub references: Vec<PathBuf>,
     pub tsv: Vec<PathBuf>,
-    /// One for each test set, or none at all.
+    pub corpora: Vec<PathBuf>,
+    pub sides: SideChoice,
+    /// Like `tags`, one for each of those test sets, or none at all.
     pub names: Vec<String>,
+    pub tags: Vec<Option<String>>,
     /// A test set's name, and one more file of references for it.
     pub extra_references: Vec<(String, PathBuf)>,
     /// By default, a run chooses one for each test set, and an evaluation job takes sacreBLEU's.
     pub tokenize: Option<BleuTokenizer>,
+    /// The sources and references that a run holds out. They come before all the others.
+    pub held_out: Option<[PathBuf; 2]>,
+    /// The text of the others, which is read only once, since the files may be pipes.
+    pub texts: OnceLock<Vec<Vec<Text>>>,
 }
 
 #[derive(Clone)]
@@ -47,22 +57,21 @@ pub struct EvalOptions {
 
 impl TestSetFiles {
     pub fn is_empty(&self) -> bool {
-        self.sources.is_empty() && self.tsv.is_empty()
+        self.given().next().is_none() && self.sources.is_empty() && self.held_out.is_none()
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         let extra_references = self.extra_references.iter().map(|(_, path)| path);
-        self.sources.iter().chain(&self.references).chain(&self.tsv).chain(extra_references)
+        [&self.sources, &self.references, &self.tsv, &self.corpora].into_iter().flatten().chain(extra_references)
     }
 
-    pub(crate) fn put_first(&mut self, source: PathBuf, reference: PathBuf) -> Result<(), Error> {
-        self.check_counts()?;
-        if !self.names.is_empty() {
-            self.names.insert(0, default_name(&source));
+    /// What cleaning keeps out of a corpus.
+    pub fn sentences(&self) -> Result<TestSentences, Error> {
+        let mut sentences = TestSentences::default();
+        for texts in self.given_texts()? {
+            sentences.add(&texts[0].lines, &Vec::from_iter(texts[1..].iter().map(|text| &text.lines)));
         }
-        self.sources.insert(0, source);
-        self.references.insert(0, reference);
-        Ok(())
+        Ok(sentences)
     }
 
     /// The test sets of an evaluation job, whose BLEU is the one that sacreBLEU gives with the same settings.
@@ -84,12 +93,17 @@ impl TestSetFiles {
         Ok(sets)
     }
 
-    fn read_text(&self) -> Result<Vec<TestSet>, Error> {
-        self.check_counts()?;
+    fn given(&self) -> impl Iterator<Item = PairFiles<'_>> {
         let sides =
             self.sources.iter().zip(&self.references).map(|(source, reference)| PairFiles::Sides([source, reference]));
-        let files = Vec::from_iter(sides.chain(self.tsv.iter().map(|path| PairFiles::Tsv(path))));
-        let names = self.names_of(&files)?;
+        sides
+            .chain(self.tsv.iter().map(|path| PairFiles::Tsv(path)))
+            .chain(self.corpora.iter().map(|path| PairFiles::Corpus(path)))
+    }
+
+    fn read_text(&self) -> Result<Vec<TestSet>, Error> {
+        self.check_counts()?;
+        let mut names = self.all_names()?;
         match self.extra_references.iter().find(|(set, _)| !names.contains(set)) {
             Some(_) if names.is_empty() => {
                 refuse!(
@@ -101,22 +115,57 @@ impl TestSetFiles {
             }
             None => {}
         }
-        let read = |(name, files): (String, _)| {
-            let extra = self.extra_references.iter().filter(|(set, _)| *set == name);
-            let extra = Vec::from_iter(extra.map(|(_, path)| path.as_path()));
-            TestSet::read(name, files, &extra, self.tokenize.unwrap_or_default())
-        };
-        names.into_iter().zip(files).map(read).collect()
+        let tokenizer = self.tokenize.unwrap_or_default();
+        let mut sets = Vec::new();
+        if let Some([source, reference]) = &self.held_out {
+            let name = names.remove(0);
+            sets.push(TestSet::new(
+                &name,
+                self.texts_of(&name, PairFiles::Sides([source, reference]))?,
+                None,
+                tokenizer,
+            ));
+        }
+        for (index, (name, texts)) in names.iter().zip(self.given_texts()?).enumerate() {
+            let tag = self.tags.get(index).and_then(Option::as_deref);
+            sets.push(TestSet::new(name, texts.clone(), tag, tokenizer));
+        }
+        Ok(sets)
     }
 
-    fn names_of(&self, sets: &[PairFiles<'_>]) -> Result<Vec<String>, Error> {
-        let mut names = Vec::new();
-        for (index, files) in sets.iter().enumerate() {
+    fn given_texts(&self) -> Result<&[Vec<Text>], Error> {
+        if let Some(texts) = self.texts.get() {
+            return Ok(texts);
+        }
+        self.check_counts()?;
+        let names = self.all_names()?.into_iter().skip(usize::from(self.held_out.is_some()));
+        let texts =
+            names.zip(self.given()).map(|(name, files)| self.texts_of(&name, files)).collect::<Result<_, _>>()?;
+        Ok(self.texts.get_or_init(|| texts))
+    }
+
+    /// The sources, and then each of the references.
+    fn texts_of(&self, name: &str, files: PairFiles<'_>) -> Result<Vec<Text>, Error> {
+        let extra = self.extra_references.iter().filter(|(set, _)| set == name).map(|(_, path)| path.as_path());
+        let TestTexts { texts, warnings } = TestTexts::of_pairs(files, &Vec::from_iter(extra), &self.sides)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        match texts.iter().position(|text| text.lines.iter().all(|line| line.trim().is_empty())) {
+            Some(0) => refuse!("{} has no sentences to translate", texts[0].name),
+            Some(index) => {
+                refuse!("{} has no references to compare with; `lockstep translate` needs none", texts[index].name)
+            }
+            None => Ok(texts),
+        }
+    }
+
+    fn all_names(&self) -> Result<Vec<String>, Error> {
+        let mut names = Vec::from_iter(self.held_out.iter().map(|[source, _]| default_name(source)));
+        for (index, files) in self.given().enumerate() {
             let default_name = default_name(files.paths()[0]);
             names.push(match self.names.get(index) {
                 Some(name) if names.contains(name) => refuse!("two test sets have the {BLEU_NAME} {name}; rename one"),
                 Some(name) => name.clone(),
-                None if names.contains(&default_name) => format!("{default_name}-{}", index + 1),
+                None if names.contains(&default_name) => format!("{default_name}-{}", names.len() + 1),
                 None => default_name,
             });
         }
@@ -124,14 +173,12 @@ impl TestSetFiles {
     }
 
     fn check_counts(&self) -> Result<(), Error> {
-        let Self { sources, references, tsv, names, .. } = self;
-        let is_misnamed = !names.is_empty() && names.len() != sources.len() + tsv.len();
-        if is_misnamed && !tsv.is_empty() {
-            refuse!(
-                "each {BLEU_TSV} needs one {BLEU_NAME} if any has one; there are {} and {}",
-                tsv.len(),
-                names.len()
-            );
+        let Self { sources, references, tsv, corpora, names, tags, .. } = self;
+        let count = sources.len() + tsv.len() + corpora.len();
+        let is_misnamed = !names.is_empty() && names.len() != count;
+        if is_misnamed && count > sources.len() {
+            let setting = if corpora.is_empty() { BLEU_TSV } else { BLEU_CORPUS };
+            refuse!("each {setting} needs one {BLEU_NAME} if any has one; there are {count} and {}", names.len());
         }
         if is_misnamed || sources.len() != references.len() {
             refuse!(
@@ -142,34 +189,33 @@ impl TestSetFiles {
                 names.len()
             );
         }
+        if !tags.is_empty() && tags.len() != count {
+            refuse!(
+                "{BLEU_TAGS} has {} for {}; give one for each",
+                counted(tags.len(), "value"),
+                counted(count, "test set")
+            );
+        }
         Ok(())
     }
 }
 
 impl TestSet {
-    fn read(name: String, pairs: PairFiles<'_>, extra: &[&Path], tokenizer: BleuTokenizer) -> Result<Self, Error> {
-        let files = pairs.paths().map(LineReader::name_of);
-        let mut texts = pairs.read(extra)?;
-        let is_blank = |lines: &[String]| lines.iter().all(|line| line.trim().is_empty());
-        if is_blank(&texts[0]) {
-            refuse!("{} has no sentences to translate", files[0]);
+    fn new(name: &str, mut texts: Vec<Text>, tag: Option<&str>, tokenizer: BleuTokenizer) -> Self {
+        if let Some(tag) = tag {
+            let sources = texts[0].lines.iter_mut().filter(|source| !source.trim().is_empty());
+            sources.for_each(|source| *source = format!("{tag} {}", source.trim()));
         }
-        let reference_files = [pairs.paths()[1]].into_iter().chain(extra.iter().copied());
-        if let Some((path, _)) = reference_files.zip(&texts[1..]).find(|(_, lines)| is_blank(lines)) {
-            refuse!("{} has no references to compare with; `lockstep translate` needs none", LineReader::name_of(path));
-        }
-        let digest = lines_digest(texts.iter().flatten());
-        let sources = texts.remove(0);
-        let references = texts.remove(0);
-        if let PairFiles::Tsv(_) = pairs {
-            let mut signs = SpreadsheetSigns::default();
-            for (line, (source, reference)) in (1..).zip(sources.iter().zip(&references)) {
-                for warning in signs.warnings([source, reference], &files[0], line) {
-                    tracing::warn!("{warning}");
-                }
-            }
-        }
-        Ok(Self { name, files, sources, references, extra_references: texts, tokenizer, digest })
+        let files = [0, 1].map(|side| texts[side].name.clone());
+        let mut lines = Vec::from_iter(texts.into_iter().map(|text| text.lines));
+        let digest = lines_digest(lines.iter().flatten());
+        let sources = lines.remove(0);
+        let references = lines.remove(0);
+        Self { name: name.into(), files, sources, references, extra_references: lines, tokenizer, digest }
+    }
+
+    pub fn untagged_sources(&self) -> Vec<String> {
+        self.sources.iter().map(|source| split_tags(source).1.into()).collect()
     }
 
     /// A set that has `scores` keeps their tokenizer, and so the run its best and its patience. So does one whose

@@ -1,5 +1,6 @@
 //! The corpus that a run trains on: a store that was prepared for it, or its own, which it makes from files and keeps.
 
+use std::fs;
 use std::path::PathBuf;
 
 use lockstep_checkpoint::Run;
@@ -7,7 +8,7 @@ use lockstep_engine::vocabulary;
 use lockstep_spec::layers::TrainSettings;
 use lockstep_spec::setting::{BATCH_SIZE, IDS, MAX_LENGTH, PREPARED, SOURCE, TARGET, TSV, VOCAB_FILE, VOCAB_SIZE};
 use lockstep_spec::{CorpusIdentity, LENGTH_LIMIT};
-use lockstep_text::{Inputs, RawCorpus, Store, StoreWriter, Vocabulary, VocabularyRequest};
+use lockstep_text::{Cleaning, Inputs, RawCorpus, Store, StoreWriter, Vocabulary, VocabularyRequest};
 
 use super::TrainConfig;
 use crate::corpus::{CorpusConfig, OnProgress, StoreRequest, summary};
@@ -30,6 +31,20 @@ pub fn adopt_last(config: &mut TrainConfig, run: &Run) -> Result<(), Error> {
             );
         }
         config.prepared = Some(run.store_folder());
+    }
+    Ok(())
+}
+
+/// A resume drops the pairs that the run dropped when it began, whatever its flags and its test sets are now.
+pub fn adopt_cleaning(config: &mut TrainConfig, run: &Run) -> Result<(), Error> {
+    let saved = run.cleaning_file();
+    if run.has_checkpoints() && saved.exists() {
+        config.corpus.cleaning = Cleaning::AsSaved(saved);
+    } else if config.corpus.cleaning == Cleaning::On {
+        config.corpus.test_sentences = config.test_sets.sentences()?;
+    } else {
+        // An attempt that never saved a checkpoint may have left one.
+        drop(fs::remove_file(saved));
     }
     Ok(())
 }
@@ -157,14 +172,16 @@ impl TrainingCorpus {
         }
     }
 
-    pub fn prepare(self, on_progress: impl OnProgress) -> Result<Store, Error> {
+    pub fn prepare(self, run: &Run, on_progress: impl OnProgress) -> Result<Store, Error> {
         let store = match self.state {
             State::Prepared(store) => {
                 tracing::info!("using {}, which {}", store.folder.display(), store.manifest.report);
                 *store
             }
             State::Read { request, raw, folder } => {
-                let store = request.fill(StoreWriter::claim(&folder)?, &raw, on_progress)?;
+                let writer = StoreWriter::claim(&folder)?;
+                raw.save_cleaning(&run.cleaning_file())?;
+                let store = request.fill(writer, &raw, on_progress)?;
                 for line in summary(&store) {
                     tracing::info!("{line}");
                 }

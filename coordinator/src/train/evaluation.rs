@@ -2,14 +2,13 @@
 //! model, and early stopping.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use lockstep_checkpoint::{Metrics, Model, Ranking, Run, Score, ScoreSettings, write_translations};
+use lockstep_checkpoint::{Criterion, Model, Ranking, Run, Score, write_translations};
 use lockstep_spec::layers::TrainSettings;
 use lockstep_spec::setting::{EVAL_DEVICE, STEPS_BETWEEN_EVALS};
 
@@ -27,31 +26,18 @@ pub struct History {
     /// With whatever data and settings.
     scored: BTreeSet<u64>,
     settings: TrainSettings,
-    /// Only scores that have these compete.
-    quantized_bits: Option<u32>,
 }
 
 impl History {
-    /// Of a run that goes on from `step`, or starts afresh. Only scores with the `deciding` settings are ranked.
-    pub fn read(
-        run_folder: &Path,
-        step: Option<u64>,
-        settings: &TrainSettings,
-        deciding: &ScoreSettings,
-        quantized_bits: Option<u32>,
-    ) -> Result<Self, Error> {
-        let mut scores = Metrics::scores(run_folder)?;
-        scores.retain(|score| score.step <= step);
-        let competes = |score: &Score| score.quantized_bits == quantized_bits;
-        let ranking =
-            Ranking::new(settings.best_metric, &scores, |score| competes(score) && score.settings == *deciding);
-        if scores.iter().any(competes) && ranking.best_first().is_empty() {
-            tracing::warn!(
-                "the first test set or the way it is scored has changed, so the best and patience start afresh"
-            );
+    /// `scores` are those up to the step that the run goes on from.
+    pub fn new(scores: &[Score], settings: &TrainSettings, criterion: Criterion) -> Self {
+        let has_competed = scores.iter().any(|score| score.quantized_bits == criterion.quantized_bits);
+        let ranking = Ranking::new(criterion, scores);
+        if has_competed && ranking.best_first().is_empty() {
+            let sets = if settings.best_by_mean { "a test set" } else { "the first test set" };
+            tracing::warn!("{sets} or the way it is scored has changed, so the best and patience start afresh");
         }
-        let scored = scores.iter().filter_map(|score| score.step).collect();
-        Ok(Self { ranking, scored, settings: settings.clone(), quantized_bits })
+        Self { ranking, scored: scores.iter().filter_map(|score| score.step).collect(), settings: settings.clone() }
     }
 
     pub fn has(&self, step: u64) -> bool {
@@ -76,7 +62,7 @@ impl History {
     }
 }
 
-/// A step's scores, the deciding one first.
+/// A step's scores, in the order of the sets.
 pub struct Evaluated {
     pub scores: Vec<Score>,
     pub is_best: bool,
@@ -204,9 +190,7 @@ impl Evaluation {
             score.scheduled = Some(self.history.settings.is_evaluated(step));
         }
         self.history.scored.insert(step);
-        if scores[0].quantized_bits == self.history.quantized_bits {
-            self.history.ranking.add(&scores[0]);
-        }
+        self.history.ranking.add(&scores);
         if self.history.best() != Some(step) {
             return Some(Evaluated { scores, is_best: false });
         }

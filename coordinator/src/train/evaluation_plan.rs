@@ -1,22 +1,21 @@
 //! Setting up the evaluator that works beside training.
 
-use lockstep_checkpoint::{Metrics, Run};
+use lockstep_checkpoint::{Criterion, Metrics, Run};
 use lockstep_engine::description::Description;
 use lockstep_protocol::{EvaluatorSetup, Job, Timeout};
 use lockstep_spec::layers::TrainSettings;
 use lockstep_spec::setting::{
-    BLEU_REF, BLEU_SOURCE, BLEU_TSV, DECODE_BATCH_SIZE, EVAL_DEVICE, EVAL_DTYPE, KEEP_BEST, PATIENCE,
-    STEPS_BETWEEN_EVALS, VALIDATION_PAIRS,
+    BEST_METRIC, BLEU_REF, BLEU_SOURCE, BLEU_TSV, DECODE_BATCH_SIZE, EVAL_DEVICE, EVAL_DTYPE, KEEP_BEST,
+    METRIC_COMMAND, PATIENCE, STEPS_BETWEEN_EVALS, VALIDATION_PAIRS,
 };
-use lockstep_spec::{Place, SearchRequest};
-use lockstep_text::check_stdin;
+use lockstep_spec::{Metric, Place, SearchRequest};
 use lockstep_worker::Evaluator;
 
 use super::TrainConfig;
 use super::evaluation::{Evaluation, History};
 use super::origin::Origin;
 use crate::error::{Error, refuse};
-use crate::evaluate::{EncodedTestSets, EvalOptions, Evaluators, TestSet};
+use crate::evaluate::{EncodedTestSets, EvalOptions, Evaluators, MetricCommand, TestSet};
 use crate::hardware::{Machine, Work};
 
 /// What a second process takes on a GPU before it has allocated anything.
@@ -26,6 +25,7 @@ const CONTEXT_BYTES: usize = 768 << 20;
 pub struct EvaluationConfig {
     sets: Vec<TestSet>,
     options: EvalOptions,
+    command: Option<MetricCommand>,
     machine: Machine,
     pub history: History,
 }
@@ -44,29 +44,34 @@ impl EvaluationConfig {
         origin: &Origin,
         training: &Machine,
     ) -> Result<Option<Self>, Error> {
-        let corpus = [&config.corpus.sources, &config.corpus.targets, &config.corpus.tsv];
-        check_stdin(corpus.into_iter().flatten().chain(config.test_sets.paths()))?;
         let step = origin.trainer_state().map(|saved| saved.progress.step);
         let mut scores = Metrics::scores(&config.run_folder)?;
         scores.retain(|score| score.step <= step);
         let sets = config.test_sets.read_for_run(&scores)?;
-        let Some(deciding) = sets.first() else {
+        if sets.is_empty() {
             check_none_is_needed(config, settings)?;
             return Ok(None);
-        };
+        }
+        if settings.best_metric == Metric::Command && config.metric_command.is_none() {
+            refuse!(
+                "{BEST_METRIC} command needs {METRIC_COMMAND} PROGRAM, which no run remembers; pass it, or another metric"
+            );
+        }
 
         let mut translator = origin.search(&SearchRequest { precision: settings.eval_dtype, ..config.search })?;
         translator.max_length = translator.max_length.max(settings.max_length);
         let options = EvalOptions { translator, label_smoothing: settings.label_smoothing, ids: config.corpus.ids };
         let bits = origin.model.variant.quantization.map(|quantization| quantization.bits);
-        let history = History::read(&config.run_folder, step, settings, &deciding.settings(&options), bits)?;
+        let criterion = Criterion::new(settings.retention(), sets.iter().map(|set| set.settings(&options)), bits);
+        let history = History::new(&scores, settings, criterion);
+        let command = config.metric_command.clone().map(|program| MetricCommand::new(program, config.timeout));
         let machine = training.for_evaluator(&config.device, settings.eval_device, settings.eval_threads)?;
-        Ok(Some(Self { sets, options, machine, history }))
+        Ok(Some(Self { sets, options, command, machine, history }))
     }
 
     pub fn plan(mut self, description: &Description) -> Result<EvaluationPlan, Error> {
         description.warn_of_ignored_settings();
-        let sets = EncodedTestSets::new(self.sets, self.options, description)?;
+        let sets = EncodedTestSets::new(self.sets, self.options, self.command, description)?;
         let model = description.spec;
         let precision = self.options.translator.decode.precision;
         let work = Work { model, precision, precision_setting: EVAL_DTYPE, searches: true };
@@ -82,6 +87,7 @@ fn check_none_is_needed(config: &TrainConfig, settings: &TrainSettings) -> Resul
         (PATIENCE, asked.patience.is_some()),
         (KEEP_BEST, asked.keep_best.is_some_and(|count| count > 0)),
         (EVAL_DEVICE, asked.eval_device.is_some()),
+        (METRIC_COMMAND, config.metric_command.is_some()),
     ] {
         if is_asked {
             refuse!(

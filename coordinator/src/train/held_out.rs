@@ -51,5 +51,6 @@ pub fn adopt(
             run.write_held_out([text(0), text(1)])?;
         }
     }
-    config.test_sets.put_first(sources, references)
+    config.test_sets.held_out = Some([sources, references]);
+    Ok(())
 }

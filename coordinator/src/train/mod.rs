@@ -31,7 +31,7 @@ use lockstep_protocol::{Ending, Exchange, Job, Timeout};
 use lockstep_spec::layers::{EvalDevice, Layer, Preset};
 use lockstep_spec::setting::{DTYPE, PATIENCE, PROFILE, TRAIN_EPOCHS, TRAIN_STEPS};
 use lockstep_spec::{Hardware, Processor, RunSpec, SearchRequest};
-use lockstep_text::fingerprint;
+use lockstep_text::{check_stdin, fingerprint};
 
 use crate::cluster::Cluster;
 use crate::corpus::{CorpusConfig, OnProgress};
@@ -65,6 +65,8 @@ pub struct TrainConfig {
     pub test_sets: TestSetFiles,
     /// How test sets are translated. The precision is that of the setting `eval_dtype`.
     pub search: SearchRequest,
+    /// A program that scores translations.
+    pub metric_command: Option<PathBuf>,
     /// A config file that repeats this command, for the run to keep.
     pub command: Option<String>,
     /// The command names no corpus of its own, and any in `corpus` is the last command's.
@@ -131,6 +133,8 @@ fn train_locked<O: Observer>(
 
     // The settings, and the machine that decides some of their defaults.
     corpus::adopt_last(&mut config, run)?;
+    check_stdin(config.corpus.files().chain(config.test_sets.paths()))?;
+    Cluster::while_idle(cluster.as_deref_mut(), || corpus::adopt_cleaning(&mut config, run))?;
     let shared_store = Cluster::while_idle(cluster.as_deref_mut(), || corpus::adopt_prepared(&mut config))?;
     let mut files = CorpusFiles::default();
     let choices = Cluster::while_idle(cluster.as_deref_mut(), || {
@@ -193,7 +197,7 @@ fn train_locked<O: Observer>(
 
     // The store, whose vocabulary completes the model, and then what fits in memory.
     lock.folder()?;
-    let store = Cluster::while_idle(cluster.as_deref_mut(), || corpus.prepare(on_progress))?;
+    let store = Cluster::while_idle(cluster.as_deref_mut(), || corpus.prepare(run, on_progress))?;
     let vocabulary = origin.vocabulary().unwrap_or(&store.vocabulary);
     let model = origin.model_with(vocabulary)?;
     recipe.optimizer.decay = Cluster::while_idle(cluster.as_deref_mut(), || {

@@ -92,6 +92,18 @@ impl Origin {
             Err(conflict) => refuse!("{conflict}"),
         };
 
+        let layers = |spec: ModelSpec| format!("{}+{}", spec.encoder_layers, spec.decoder_layers);
+        if layers(model) != layers(own) {
+            if settings.lora_rank.is_some() {
+                refuse!("{LORA_RANK} adapts a whole model; leave out it or the smaller number of layers");
+            }
+            tracing::info!(
+                "taking the first {} of the {} layers of {}",
+                layers(model),
+                layers(own),
+                stored.folder().display()
+            );
+        }
         let observes_later = !resumes && settings.quantize_start > 1;
         let has_ranges =
             model.variant.quantization.is_some() && !observes_later && ranges(model).is_subset(&ranges(own));

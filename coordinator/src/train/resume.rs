@@ -17,7 +17,7 @@ pub fn start_anew() -> String {
 pub fn check_same_corpus(run: &Run, corpus: &TrainingCorpus, saved: &RunSpec) -> Result<(), Error> {
     if corpus.digest() != saved.corpus.digest {
         refuse!(
-            "{} was trained on another corpus ({} pairs, digest {}), or with other {WEIGHTS} or {TAGS}, than {} \
+            "{} was trained on another corpus ({} pairs, digest {}), or with other {WEIGHTS} or {TAGS}, or otherwise mixed or cleaned, than {} \
              ({} pairs, digest {}). {}",
             run.folder().display(),
             saved.corpus.pairs,

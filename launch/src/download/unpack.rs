@@ -6,11 +6,12 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
+use lockstep_coordinator::counted;
+use lockstep_text::sgml_segments;
 
 use super::description::{Archive, Description, Destination};
 use super::{cannot, partial};
 use crate::failure::Failure;
-use lockstep_coordinator::counted;
 
 struct Text {
     file: BufWriter<File>,
@@ -52,7 +53,7 @@ pub fn all(description: &Description, folder: &Path) -> Result<(), Failure> {
 fn unpack(archive: &Archive, path: &Path, texts: &mut Texts<'_>) -> io::Result<()> {
     let contents = MultiGzDecoder::new(File::open(path)?);
     let mut append = |name: &str, input: &mut dyn Read, origin: &str| {
-        texts.get_mut(name).map_or(Ok(()), |text| text.append(input, origin.ends_with(".sgm")))
+        texts.get_mut(name).map_or(Ok(()), |text| text.append(input, origin))
     };
     let mut wanted = match &archive.into {
         Destination::Whole(name) => return append(name, &mut { contents }, archive.name().trim_end_matches(".gz")),
@@ -75,20 +76,16 @@ fn unpack(archive: &Archive, path: &Path, texts: &mut Texts<'_>) -> io::Result<(
 
 impl Text {
     /// Only LF ends a line, and the last gets one, so that joined texts stay aligned.
-    fn append(&mut self, input: &mut dyn Read, is_sgml: bool) -> io::Result<()> {
-        for line in BufReader::new(input).split(b'\n') {
-            let line = line?;
-            if let Some(sentence) = if is_sgml { segment(&line) } else { Some(&line[..]) } {
-                self.file.write_all(sentence).and_then(|()| self.file.write_all(b"\n"))?;
-                self.lines += 1;
-            }
+    fn append(&mut self, input: &mut dyn Read, origin: &str) -> io::Result<()> {
+        if !origin.ends_with(".sgm") {
+            return BufReader::new(input).split(b'\n').try_for_each(|line| self.write_line(&line?));
         }
-        Ok(())
+        let sentences = sgml_segments(&io::read_to_string(input)?, origin).map_err(io::Error::other)?;
+        sentences.iter().try_for_each(|sentence| self.write_line(sentence.as_bytes()))
     }
-}
 
-/// The inside of `<seg id="1">…</seg>`. Entities stay as they are, as in sacreBLEU.
-fn segment(line: &[u8]) -> Option<&[u8]> {
-    let rest = line.trim_ascii().strip_prefix(b"<seg ")?.strip_suffix(b"</seg>")?;
-    Some(rest[rest.iter().position(|&byte| byte == b'>')? + 1..].trim_ascii())
+    fn write_line(&mut self, line: &[u8]) -> io::Result<()> {
+        self.lines += 1;
+        self.file.write_all(line).and_then(|()| self.file.write_all(b"\n"))
+    }
 }

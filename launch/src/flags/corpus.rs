@@ -6,9 +6,10 @@ use clap::{Args, ValueHint};
 use lockstep_coordinator::corpus::CorpusConfig;
 use lockstep_spec::layers::DEFAULT_VOCAB_SIZE;
 use lockstep_spec::{LENGTH_LIMIT, ModelSpec};
-use lockstep_text::MAX_WEIGHT;
+use lockstep_text::{Cleaning, MAX_WEIGHT};
 
-use super::languages::{FOR_TEXT, LanguageFlags};
+use super::languages::{ColumnFlags, FOR_TEXT, LanguageFlags};
+use super::search::TestFileFlags;
 use super::values::count;
 
 #[derive(Args)]
@@ -20,6 +21,8 @@ pub struct PrepareFlags {
     pub output: PathBuf,
     #[command(flatten)]
     pub text: TextFlags,
+    #[command(flatten)]
+    pub test_sets: TestFileFlags,
 }
 
 #[derive(Args, Clone)]
@@ -33,13 +36,19 @@ pub struct CorpusFlags {
     /// Text with a source, a tab and its target on each line
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, num_args = 1..)]
     pub tsv: Vec<PathBuf>,
+    /// TMX, XLIFF, CSV, TSV, JSON Lines or Parquet, by its extension; the languages or --columns pick its sides
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, num_args = 1..)]
+    pub corpus: Vec<PathBuf>,
     /// A folder of the TensorFlow Model Garden's TFRecord shards, of which those named *train* are read
-    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["source", "target", "tsv", "weights", "tags"])]
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["source", "target", "tsv", "corpus", "weights", "tags"])]
     pub data_dir: Option<PathBuf>,
-    /// How often an epoch holds each pair, such as 2 or 0.5: one for each --source file, then each --tsv file
+    /// How often an epoch holds each pair, such as 2 or 0.5: one for each --source file, then each --tsv and --corpus file
     #[arg(long, value_name = "X", num_args = 1.., value_parser = weight)]
     pub weights: Vec<f64>,
-    /// A token such as '<BT>' to put before each source, or `none`: one for each file, like --weights
+    /// Draw from each file by its size to the power of one over this, so that 5 favours small ones [default: 1]
+    #[arg(long, value_name = "X", value_parser = temperature)]
+    pub mixing_temperature: Option<f64>,
+    /// A token such as '<BT>', or several such as '<2de> <BT>', to put before each source, or `none`: one for each file, like --weights
     #[arg(long, value_name = "TOKEN", num_args = 1.., value_parser = tag)]
     pub tags: Vec<String>,
 }
@@ -71,6 +80,14 @@ pub struct TextFlags {
     /// Drop pairs that are not valid UTF-8, instead of refusing the corpus
     #[arg(long)]
     pub skip_invalid_utf8: bool,
+    /// Drop and count the records and lines that cannot be read, instead of refusing the corpus
+    #[arg(long)]
+    pub skip_bad_lines: bool,
+    /// Drop duplicates, copies of the source, absurd length ratios, the wrong script, and what is in a test set
+    #[arg(long)]
+    pub clean: bool,
+    #[command(flatten)]
+    pub columns: ColumnFlags,
     #[command(flatten)]
     pub languages: LanguageFlags,
 }
@@ -81,15 +98,21 @@ impl CorpusFlags {
             sources: self.source.clone(),
             targets: self.target.clone(),
             tsv: self.tsv.clone(),
+            corpora: self.corpus.clone(),
+            sides: text.columns.sides(&text.languages),
             data_dir: self.data_dir.clone(),
             weights: self.weights.clone(),
-            tags: self.tags.iter().map(|tag| (tag != "none").then(|| tag.clone())).collect(),
+            mixing_temperature: self.mixing_temperature,
+            tags: tags_or_none(&self.tags),
             reserved_tokens: text.reserved_tokens.clone(),
             vocab_file: text.vocab_file.clone(),
             added_tokens: text.add_tokens.clone(),
             languages: text.languages.languages(),
             ids: text.ids,
             skip_invalid_utf8: text.skip_invalid_utf8,
+            skip_bad_lines: text.skip_bad_lines,
+            cleaning: if text.clean { Cleaning::On } else { Cleaning::Off },
+            test_sentences: Default::default(),
         }
     }
 }
@@ -99,8 +122,22 @@ fn weight(text: &str) -> Result<f64, String> {
     weight.ok_or(format!("expected a number above 0, up to {MAX_WEIGHT}"))
 }
 
-fn tag(text: &str) -> Result<String, String> {
-    if text == "none" { Ok(text.into()) } else { reserved_token(text).map_err(|error| error + ", or `none`") }
+fn temperature(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|temperature| (0.1..=1000.0).contains(temperature))
+        .ok_or("expected a number from 0.1 to 1000".into())
+}
+
+pub fn tag(text: &str) -> Result<String, String> {
+    if text != "none" {
+        text.split(' ').try_for_each(|token| reserved_token(token).map(drop)).map_err(|error| error + ", or `none`")?;
+    }
+    Ok(text.into())
+}
+
+pub fn tags_or_none(tags: &[String]) -> Vec<Option<String>> {
+    tags.iter().map(|tag| (tag != "none").then(|| tag.clone())).collect()
 }
 
 /// A token of letters and digits alone would be cut out of every word that holds them.

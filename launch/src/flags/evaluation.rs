@@ -21,6 +21,9 @@ pub struct EvaluationFlags {
     /// What RUN/best, --keep-best and --patience go by [default: as the run had it, or {}]
     #[arg(long, value_name = "NAME", value_parser = choice::<Metric>())]
     pub best_metric: Option<Metric>,
+    /// Go by the mean over all test sets, and not by the first [default: as the run had it]
+    #[arg(long)]
+    pub best_by_mean: bool,
     /// Never prune the N checkpoints that scored best [default: as the run had it, or {}]
     #[arg(long, value_name = "N")]
     pub keep_best: Option<usize>,

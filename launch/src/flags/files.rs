@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use lockstep_model::training::Pass;
 use lockstep_text::BleuTokenizer;
 
-use super::languages::LanguageFlags;
+use super::languages::{ColumnFlags, LanguageFlags};
 
 #[derive(Args)]
 pub struct ExportFlags {
@@ -78,12 +78,15 @@ pub struct DownloadFlags {
 
 #[derive(Args)]
 pub struct BleuFlags {
-    /// The translations, one a line; `-` is standard input
+    /// The translations, one a line or in WMT's SGML, XML or JSON Lines; `-` is standard input
     #[arg(long, value_name = "FILE")]
     pub translation: PathBuf,
     /// The references, line for line; each further file gives every sentence one more
     #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
     pub reference: Vec<PathBuf>,
+    /// Another system's translations, to test by paired bootstrap whether the two differ by more than chance
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
     /// How BLEU cuts words: 13a, intl, zh, char or none
     #[arg(long, value_name = "NAME", default_value_t)]
     pub tokenize: BleuTokenizer,
@@ -93,4 +96,12 @@ pub struct BleuFlags {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
+    /// The source's language, in a file that has several
+    #[arg(long, value_name = "CODE", help_heading = "Languages")]
+    pub source_lang: Option<String>,
+    /// The references' language, in a file that has several
+    #[arg(long, value_name = "CODE", help_heading = "Languages")]
+    pub target_lang: Option<String>,
+    #[command(flatten)]
+    pub columns: ColumnFlags,
 }

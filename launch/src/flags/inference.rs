@@ -7,7 +7,7 @@ use lockstep_model::decode::beam::MAX_BEAM_SIZE;
 use lockstep_spec::{LENGTH_LIMIT, Metric, Precision, ScorerOptions, TranslatorOptions};
 
 use super::hardware::{ClusterFlags, DeviceFlags, WorkerFlags};
-use super::languages::{FOR_TEXT, LanguageFlags};
+use super::languages::{ColumnFlags, FOR_TEXT, LanguageFlags};
 use super::search::{DecodeFlags, SearchFlags, TestSetFlags};
 use super::values::{choice, count, fp32, fraction};
 
@@ -70,6 +70,8 @@ pub struct EvalFlags {
 
     #[command(flatten)]
     pub test_sets: TestSetFlags,
+    #[command(flatten)]
+    pub columns: ColumnFlags,
     /// For the loss [default: what the checkpoint was trained with, or {}]
     #[arg(long, value_name = "RATE", value_parser = fp32(fraction))]
     pub label_smoothing: Option<f32>,
@@ -101,6 +103,9 @@ pub struct ScoreFlags {
     /// Instead of those two, a sentence, a tab and its translation on each line; it is read as --source is
     #[arg(long, value_name = "FILE", conflicts_with_all = ["source", "target"])]
     pub tsv: Option<PathBuf>,
+    /// Or TMX, XLIFF, CSV, TSV, JSON Lines or Parquet, of which untranslated records are left out
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["source", "target", "tsv"])]
+    pub corpus: Option<PathBuf>,
     /// Gets each pair's natural log-probability [default: standard output]
     #[arg(long, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -118,6 +123,8 @@ pub struct ScoreFlags {
     #[arg(long, default_value_t = ScorerOptions::default().precision, value_parser = choice::<Precision>())]
     pub dtype: Precision,
 
+    #[command(flatten)]
+    pub columns: ColumnFlags,
     #[command(flatten)]
     pub languages: LanguageFlags,
     #[command(flatten)]

@@ -14,18 +14,28 @@ use crate::failure::{Failure, refuse};
 use crate::hub;
 
 const HEADING: &str = "# The last command that trained this run. `lockstep train --model-dir RUN` repeats it.\n";
-const CORPUS: [&str; 6] = ["source", "target", "tsv", "data_dir", "prepared", "use_synthetic_data"];
+const CORPUS: [&str; 7] = ["source", "target", "tsv", "corpus", "data_dir", "prepared", "use_synthetic_data"];
 /// Where one of a group is a pipe, the rest would describe only a part, so none is kept.
-const CORPUS_FILES: [&str; 5] = ["source", "target", "tsv", "weights", "tags"];
-const TEST_SETS: [&str; 5] = ["bleu_source", "bleu_ref", "bleu_tsv", "bleu_name", "bleu_extra_ref"];
+const CORPUS_FILES: [&str; 7] = ["source", "target", "tsv", "corpus", "weights", "mixing_temperature", "tags"];
+const TEST_SETS: [&str; 7] =
+    ["bleu_source", "bleu_ref", "bleu_tsv", "bleu_corpus", "bleu_tags", "bleu_name", "bleu_extra_ref"];
 const PIPED_TEST_SETS: &str = "# Its test sets came through a pipe.\n";
 /// These do nothing unless the corpus is read again.
-const CORPUS_READING: [&str; 5] = ["weights", "tags", "reserved_tokens", "vocab_file", "skip_invalid_utf8"];
+const CORPUS_READING: [&str; 8] = [
+    "weights",
+    "mixing_temperature",
+    "tags",
+    "reserved_tokens",
+    "vocab_file",
+    "skip_invalid_utf8",
+    "skip_bad_lines",
+    "clean",
+];
 /// Every resume takes these, since they give the run its length, which no checkpoint holds.
 const LENGTH: [&str; 3] = ["train_steps", "train_epochs", "auto"];
 /// These describe one job, and not the run.
-const NOT_REPEATED: [&str; 7] =
-    ["config", "model_dir", "max_time", "profile", "synthetic_batches", "interface", "port"];
+const NOT_REPEATED: [&str; 8] =
+    ["config", "model_dir", "max_time", "profile", "synthetic_batches", "interface", "port", "metric_command"];
 
 /// Returns `arguments` with what they take from the run's last command, and whether that is all of it.
 pub fn with_last_command(
@@ -63,6 +73,8 @@ pub fn with_last_command(
         let others = flags_of_train(command).filter(|flag| !LENGTH.contains(&flag.get_id().as_str()));
         unset.extend(others.filter_map(Arg::get_long).map(String::from));
     }
+    // A run's folder may come from anyone, so it never names a program to start.
+    unset.extend(["metric-command", "config"].map(String::from));
     if is_launched {
         unset.push("workers".into());
     }

@@ -29,7 +29,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 use lockstep_coordinator::cluster::SharedSetting;
 use lockstep_coordinator::guard::Guard;
-use lockstep_coordinator::{PROBE_COMMAND, WORKER_COMMAND};
+use lockstep_coordinator::{PROBE_COMMAND, WORKER_COMMAND, counted};
 use lockstep_spec::layers::Layer;
 
 pub use config_file::parse_toml;
@@ -39,7 +39,7 @@ pub use hardware::{ClusterFlags, DeviceFlags};
 pub use inference::{AverageFlags, EvalFlags, ScoreFlags, TranslateFlags};
 pub use train::{SyntheticLengths, TrainFlags};
 
-use crate::failure::Failure;
+use crate::failure::{Failure, refuse};
 use crate::terminal;
 
 /// Ranks may differ in these, since hosts mount a folder in different places and name their networks differently.
@@ -95,7 +95,8 @@ pub enum Command {
     )]
     Inspect(InspectFlags),
     /// Score translations with BLEU and chrF, as sacreBLEU does
-    #[command(after_help = "Example:\n  lockstep bleu --translation test.out.de --reference test.de")]
+    #[command(after_help = "Examples:\n  lockstep bleu --translation test.out.de --reference test.de\n  \
+                            lockstep bleu --translation new.de --baseline old.de --reference newstest.xml")]
     Bleu(BleuFlags),
     /// Show this machine's devices and libraries, and check that its GPUs compute correctly
     #[command(after_help = "Example:\n  lockstep doctor")]
@@ -154,6 +155,7 @@ pub fn parse(is_launched: bool) -> Result<(Command, Vec<SharedSetting>, Guard), 
     let arguments = config_file::with_configs(&command, arguments, &mut unset)?;
     let (arguments, repeats) = last_command::with_last_command(&command, arguments, unset, is_launched)?;
     let matches = command.clone().try_get_matches_from(arguments).unwrap_or_else(|error| exit_with(&error));
+    check_columns(&matches)?;
     let mut parsed = command_of(&matches).unwrap_or_else(|error| exit_with(&error));
     if let (Command::Train(flags), Some((_, given))) = (&mut parsed, matches.subcommand()) {
         flags.as_config = Some(last_command::as_config(&command, given));
@@ -161,6 +163,20 @@ pub fn parse(is_launched: bool) -> Result<(Command, Vec<SharedSetting>, Guard), 
     }
     let guard = Guard::new([configs, inputs::paths(&matches)].concat());
     Ok((parsed, shared_settings(&command, &matches), guard))
+}
+
+/// A config file gives a list one value at a time, so clap cannot count them.
+fn check_columns(matches: &ArgMatches) -> Result<(), Failure> {
+    let Some((command, given)) = matches.subcommand() else { return Ok(()) };
+    let Ok(Some(columns)) = given.try_get_many::<String>("columns") else { return Ok(()) };
+    if columns.len() != 2 {
+        refuse!("--columns takes the source's and the target's, but has {}", counted(columns.len(), "value"));
+    }
+    let has = |id: &&str| given.try_contains_id(id).is_ok_and(|is_given| is_given);
+    if ["source", "tsv"].iter().any(has) && !["corpus", "bleu_corpus"].iter().any(has) {
+        refuse!("--columns picks among those of --corpus; pass the file so, or see `lockstep {command} --help`");
+    }
+    Ok(())
 }
 
 fn command_of(matches: &ArgMatches) -> Result<Command, clap::Error> {

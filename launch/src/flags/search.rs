@@ -6,8 +6,9 @@ use clap::{Args, ValueHint};
 use lockstep_coordinator::evaluate::TestSetFiles;
 use lockstep_model::decode::beam::MAX_BEAM_SIZE;
 use lockstep_spec::{DecodeOptions, LENGTH_LIMIT, Precision, SearchRequest, TranslatorOptions};
-use lockstep_text::BleuTokenizer;
+use lockstep_text::{BleuTokenizer, SideChoice};
 
+use super::corpus::{tag, tags_or_none};
 use super::values::{self, choice, count, fp32};
 
 #[derive(Args, Clone)]
@@ -60,8 +61,8 @@ pub struct DecodeFlags {
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Evaluation")]
-pub struct TestSetFlags {
-    /// The sentences of each test set; in training the first set decides what is best
+pub struct TestFileFlags {
+    /// The sentences of each test set, as lines or in WMT's formats; in training the first set decides what is best
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, num_args = 1..)]
     pub bleu_source: Vec<PathBuf>,
     /// Their references, line for line
@@ -70,6 +71,19 @@ pub struct TestSetFlags {
     /// Instead of those two, a file for each test set with a sentence, a tab and its reference on each line
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, num_args = 1.., conflicts_with_all = ["bleu_source", "bleu_ref"])]
     pub bleu_tsv: Vec<PathBuf>,
+    /// A file for each further test set, in a format of --corpus or in WMT's XML, with all its references
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, num_args = 1..)]
+    pub bleu_corpus: Vec<PathBuf>,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Evaluation")]
+pub struct TestSetFlags {
+    #[command(flatten)]
+    pub files: TestFileFlags,
+    /// Tags to put before each source, or `none`: one value for each test set
+    #[arg(long, value_name = "TOKEN", num_args = 1.., value_parser = tag, conflicts_with = "ids")]
+    pub bleu_tags: Vec<String>,
     /// A name for each test set [default: its source's file name, up to the first dot]
     #[arg(long, value_name = "NAME", num_args = 1.., value_parser = values::set_name)]
     pub bleu_name: Vec<String>,
@@ -80,6 +94,9 @@ pub struct TestSetFlags {
     /// for references without spaces]
     #[arg(long, value_name = "NAME")]
     pub tokenize: Option<BleuTokenizer>,
+    /// A program that is given the files of sources, translations and references, and prints a score, higher if better
+    #[arg(long, value_name = "PROGRAM")]
+    pub metric_command: Option<PathBuf>,
 }
 
 fn or_the_models(help: &str, default: impl std::fmt::Display) -> String {
@@ -108,15 +125,27 @@ impl DecodeFlags {
     }
 }
 
-impl TestSetFlags {
-    pub fn files(&self) -> TestSetFiles {
+impl TestFileFlags {
+    pub fn files(&self, sides: SideChoice) -> TestSetFiles {
         TestSetFiles {
             sources: self.bleu_source.clone(),
             references: self.bleu_ref.clone(),
             tsv: self.bleu_tsv.clone(),
+            corpora: self.bleu_corpus.clone(),
+            sides,
+            ..TestSetFiles::default()
+        }
+    }
+}
+
+impl TestSetFlags {
+    pub fn files(&self, sides: SideChoice) -> TestSetFiles {
+        TestSetFiles {
             names: self.bleu_name.clone(),
+            tags: tags_or_none(&self.bleu_tags),
             extra_references: self.bleu_extra_ref.clone(),
             tokenize: self.tokenize,
+            ..self.files.files(sides)
         }
     }
 }

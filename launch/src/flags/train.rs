@@ -24,7 +24,8 @@ pub struct TrainFlags {
     pub corpus: CorpusFlags,
     /// Train on what `lockstep prepare` made, in place of files; it is only read, so runs can share it
     #[arg(long, value_name = "FOLDER")]
-    #[arg(conflicts_with_all = ["source", "target", "tsv", "data_dir", "weights", "tags", "reserved_tokens"])]
+    #[arg(conflicts_with_all = ["source", "target", "tsv", "corpus", "data_dir"])]
+    #[arg(conflicts_with_all = ["weights", "mixing_temperature", "tags", "reserved_tokens", "clean"])]
     pub prepared: Option<PathBuf>,
     /// The run's folder, for checkpoints and metrics.jsonl; with no corpus named, its last command is repeated
     #[arg(long, value_name = "RUN")]
@@ -149,7 +150,8 @@ impl TrainFlags {
             device: self.device.options(),
             timeout: self.cluster.network().timeout,
             stop_at: self.max_time.map(|time| *STARTED + time),
-            test_sets: self.test_sets.files(),
+            test_sets: self.test_sets.files(self.text.columns.sides(&self.text.languages)),
+            metric_command: self.test_sets.metric_command.clone(),
             search: self.search.request(),
             command: self.as_config.clone(),
             repeats_last_command: self.repeats_last_command,

@@ -156,6 +156,6 @@ impl Observer for Display {
             );
         }
         tracing::info!("trained {steps} steps in {}", duration(started.elapsed().as_secs_f64()));
-        recap::show(&job.run_folder, job.settings.best_metric);
+        recap::show(&job.run_folder, job.settings.retention());
     }
 }

@@ -2,21 +2,21 @@
 
 use std::path::Path;
 
-use lockstep_checkpoint::{Metrics, TrainEvent};
-use lockstep_spec::Metric;
+use lockstep_checkpoint::{Criterion, Metrics, Ranking, TrainEvent};
+use lockstep_spec::{Metric, Retention};
 
 const COLUMNS: usize = 60;
 const ROWS: usize = 6;
 const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-pub fn show(run_folder: &Path, metric: Metric) {
-    match lines(run_folder, metric) {
+pub fn show(run_folder: &Path, retention: Retention) {
+    match lines(run_folder, retention) {
         Ok(lines) => lines.iter().for_each(|line| tracing::info!("{line}")),
         Err(error) => tracing::warn!("{error}, so there is no summary"),
     }
 }
 
-fn lines(run_folder: &Path, metric: Metric) -> Result<Vec<String>, lockstep_checkpoint::Error> {
+fn lines(run_folder: &Path, retention: Retention) -> Result<Vec<String>, lockstep_checkpoint::Error> {
     let events = Metrics::train_events(run_folder)?;
     let scores = Metrics::scores(run_folder)?;
     let Some(TrainEvent { epoch, target_tokens, skipped_steps, step, .. }) = events.last() else { return Ok(vec![]) };
@@ -24,19 +24,14 @@ fn lines(run_folder: &Path, metric: Metric) -> Result<Vec<String>, lockstep_chec
     let mut lines = curve(&Vec::from_iter(losses));
     let skipped = if *skipped_steps > 0 { format!(", {skipped_steps} of them skipped") } else { String::new() };
     lines.push(format!("in all: {step} steps{skipped}, {epoch:.2} epochs, {target_tokens} target tokens"));
-    // Only scores with the data and settings of the latest deciding one can be compared.
-    let deciding = scores.chunk_by(|a, b| a.step == b.step).next_back().map(|latest| &latest[0]);
-    let competing = scores.iter().filter(|score| {
-        deciding.is_some_and(|own| own.settings == score.settings && own.quantized_bits == score.quantized_bits)
-    });
-    let top = competing.rev().max_by(|a, b| a.merit(metric).total_cmp(&b.merit(metric)));
-    if let Some(top) = top.filter(|_| scores.len() > 1) {
-        let (what, figure) = match metric {
-            Metric::Bleu => ("highest BLEU", format!("{:.2}", top.bleu)),
-            Metric::Chrf => ("highest chrF", format!("{:.2}", top.chrf)),
-            Metric::Loss => ("lowest loss", format!("{:.3}", -top.merit(metric))),
-        };
-        lines.push(format!("{what} on {}: {figure} at step {}", top.set, top.step.unwrap_or_default()));
+    if let Some(criterion) = Criterion::latest(retention, &scores).filter(|_| scores.len() > 1)
+        && let ranking = Ranking::new(criterion, &scores)
+        && let Some(&step) = ranking.best_first().first()
+    {
+        let extreme = if retention.metric == Metric::Loss { "lowest" } else { "highest" };
+        let figure = ranking.criterion.figure(ranking.merit(step).expect("it is ranked"));
+        let (metric, value) = figure.split_once(' ').expect("it has a name");
+        lines.push(format!("{extreme} {metric} on {}: {value} at step {step}", ranking.criterion.set_names(&scores)));
     }
     Ok(lines)
 }

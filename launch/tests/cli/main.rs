@@ -7,6 +7,7 @@ mod auto;
 #[cfg(target_os = "linux")]
 mod cluster;
 mod config_file;
+mod corpora;
 mod decoding;
 mod demo;
 mod download;

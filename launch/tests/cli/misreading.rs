@@ -136,9 +136,10 @@ fn files_that_are_no_lines_of_text_are_refused_as_what_they_are() {
         ("train.parquet", b"PAR1\x15\x04\x15\x80\x01PAR1".into(), "a Parquet table"),
     ];
     for (file, bytes, cause) in cases {
-        sandbox.write(file, bytes);
+        sandbox.write(file, &bytes);
         sandbox.run(&format!("prepare --tsv {file} --output store")).is_refused(&[file, cause]);
-        sandbox.run(&format!("bleu --translation {file} --reference {file}")).is_refused(&[file, cause]);
+        sandbox.write("unnamed", bytes);
+        sandbox.run("bleu --translation unnamed --reference unnamed").is_refused(&[cause.trim_start_matches(file)]);
     }
 }
 
@@ -148,7 +149,7 @@ fn a_spreadsheets_header_and_quoting_are_pointed_out() {
     sandbox.write("memory.tsv", "\u{feff}en\tde\r\n\"Click \"\"Back\"\".\"\t\"Klicken Sie \"\"Zurück\"\".\"\r\n");
     sandbox
         .train_on("run", "--tsv memory.tsv --train-steps 1")
-        .ends(0, &["line 1 looks like a header", "line 2 looks quoted"]);
+        .ends(0, &["line 1 looks like a header", "line 2 looks quoted", "--corpus"]);
     for command in ["score --tsv", "eval --bleu-tsv"] {
         sandbox.run(&format!("{command} memory.tsv --model run")).ends(0, &["like a header", "looks quoted"]);
     }

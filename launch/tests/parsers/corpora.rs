@@ -4,7 +4,8 @@ use std::path::Path;
 
 use flate2::write::GzEncoder;
 use lockstep_text::{
-    Corpus, Cursor, Inputs, LineReader, PairFiles, Provenance, RawCorpus, Store, StoreWriter, Vocabulary,
+    Corpus, Cursor, Inputs, LineReader, PairFiles, Provenance, RawCorpus, Records, SideChoice, Store, StoreWriter,
+    TestTexts, Vocabulary,
 };
 use tempfile::tempdir;
 use xxhash_rust::xxh3::xxh3_128;
@@ -28,6 +29,40 @@ fn disguised(lines: &[String], random: &mut Random) -> (Vec<u8>, bool) {
     };
     let member_bytes = (random.below(3) == 0).then(|| 1 + random.below(bytes.len()));
     (member_bytes.map_or(bytes.clone(), |size| bytes.chunks(size).flat_map(gzip).collect()), is_ambiguous)
+}
+
+fn test_lines(files: PairFiles<'_>) -> Option<Vec<Vec<String>>> {
+    Some(
+        TestTexts::of_pairs(files, &[], &SideChoice::default())
+            .ok()?
+            .texts
+            .into_iter()
+            .map(|text| text.lines)
+            .collect(),
+    )
+}
+
+#[test]
+fn records() {
+    let folder = tempdir().unwrap();
+    let choice = SideChoice { columns: None, languages: ["en", "de"].map(|language| Some(language.into())) };
+    for name in ["office.csv", "python.tsv", "hub.jsonl", "hub.parquet", "toolkit.tmx", "toolkit.xlf", "toolkit-2.xlf"]
+    {
+        // A page of Parquet may ask for up to 128 MiB.
+        fuzz(name, &[sample(&format!("golden/formats/{name}"))], 400, |bytes| {
+            let records = Records::open(&write(&folder, name, bytes), &choice);
+            records.is_ok_and(|records| records.filter(Result::is_err).count() == 0)
+        });
+    }
+    let sgml = "<refset><doc docid=\"1\" sysid=a><seg id=\"1\">A & B</seg>\n<seg id=\"2\"/></doc></refset>";
+    let xml =
+        "<dataset><doc id='1'><src><seg id='1'>A</seg></src><ref lang='de'><seg id='1'>B</seg></ref></doc></dataset>";
+    for (name, text) in [("test.sgm", sgml), ("test.xml", xml)] {
+        fuzz(name, &[text.into()], 16, |bytes| {
+            let path = write(&folder, name, bytes);
+            test_lines(PairFiles::Corpus(&path)).or(test_lines(PairFiles::Sides([&path, &path]))).is_some()
+        });
+    }
 }
 
 #[test]
@@ -55,7 +90,7 @@ fn corpus() {
         };
         let (bytes, is_ambiguous) = disguised(&joined, &mut random);
         check(tsv(&bytes), is_ambiguous);
-        let test_set = PairFiles::Tsv(&write(&folder, "test", &bytes)).read(&[]).ok();
+        let test_set = test_lines(PairFiles::Tsv(&write(&folder, "test", &bytes)));
         assert_eq!(test_set, (!is_ambiguous).then(|| vec![sources.clone(), targets.clone()]));
         samples.extend((!is_ambiguous).then_some(bytes));
         let (bytes, is_ambiguous) = disguised(&sources, &mut random);
@@ -72,8 +107,8 @@ fn corpus() {
         let (sources, targets) = (columns.tsv.clone(), columns.tsv.clone());
         let lines = LineReader::open(&sources[0]).map_or(0, Iterator::count) as u64;
         let test_set = PairFiles::Tsv(&sources[0]);
-        assert_eq!(test_set.stream().map_or(0, Iterator::count) as u64, lines);
-        assert!(test_set.read(&[]).map_or(0, |sides| sides[0].len()) as u64 <= lines);
+        assert_eq!(test_set.stream(&SideChoice::default()).map_or(0, Iterator::count) as u64, lines);
+        assert!(test_lines(test_set).map_or(0, |sides| sides[0].len()) as u64 <= lines);
         let pairs =
             [columns, Inputs { sources, targets, ..Inputs::default() }].map(|inputs| Some(read(inputs).ok()?.pairs()));
         assert!(pairs[0] <= Some(lines) && pairs[1].is_none_or(|pairs| pairs == lines), "{pairs:?} of {lines}");
@@ -86,7 +121,8 @@ fn store() {
     let folder = tempdir().unwrap();
     let tsv = vec![write(&folder, "a", b"2 3\t4\n5\t6 7 8\n"), write(&folder, "b", b"8\t2\n3 3\t4 4\n")];
     let raw = RawCorpus::read(&Inputs { tsv, weights: vec![2.0, 0.5], ..Inputs::default() }, folder.path()).unwrap();
-    let provenance = Provenance { stamp: None, max_length: 8, budget: 8, vocabulary_request: None };
+    let provenance =
+        Provenance { stamp: None, max_length: 8, budget: 8, vocabulary_request: None, cleaned_against: None };
     let path = folder.path().join("store");
     StoreWriter::claim(&path).unwrap().write(&raw, Vocabulary::ids(9), provenance, &mut |_| ()).unwrap();
     let [corpus, manifest] = ["corpus.bin", "prepared.json"].map(|name| fs::read(path.join(name)).unwrap());

@@ -63,6 +63,7 @@ impl TrainSettings {
             every: self.keep_every,
             best: self.keep_best,
             metric: self.best_metric,
+            by_mean: self.best_by_mean,
         }
     }
 
@@ -115,6 +116,7 @@ impl Layer {
             keep_every: Some(retention.every),
             keep_best: Some(retention.best),
             best_metric: Some(retention.metric),
+            best_by_mean: Some(retention.by_mean),
             ..Self::of_model(run.model)
         };
         match recipe.loss_scale {

@@ -154,8 +154,13 @@ fn model(named: &TrainSettings, origin: Origin<'_>) -> Result<ModelSpec, Conflic
     let Variant { activation, quantization, .. } = asked.variant;
     let (model, requested_vocab_size) = match origin {
         Origin::RandomWeights => return asked.check().map(|()| asked).map_err(Conflict::Unbuildable),
-        // Fine-tuning may quantize in another way, and cap the activations to suit that.
-        Origin::Model(own) => (ModelSpec { variant: Variant { activation, quantization, ..own.variant }, ..own }, None),
+        // Fine-tuning may quantize in another way, and cap the activations to suit that. A student has fewer layers.
+        Origin::Model(own) => {
+            let encoder_layers = own.encoder_layers.min(asked.encoder_layers);
+            let decoder_layers = own.decoder_layers.min(asked.decoder_layers);
+            let variant = Variant { activation, quantization, ..own.variant };
+            (ModelSpec { encoder_layers, decoder_layers, variant, ..own }, None)
+        }
         Origin::Checkpoint { model: own, run, .. } => {
             (own.with_quantization(own.variant.quantization.or(quantization)), Some(run.requested_vocab_size))
         }

@@ -87,6 +87,7 @@ settings_table! {
     keep_every: u64 = 0,                                  Kept,  Allowed;
     keep_best: usize = 0,                                 Kept,  Allowed;
     best_metric: Metric = Metric::Bleu,                   Kept,  Allowed;
+    best_by_mean: bool = false,                           Kept,  Allowed;
 
     // Evaluation during training, and early stopping.
     steps_between_evals: u64,                             Reset, Allowed;

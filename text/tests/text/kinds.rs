@@ -1,8 +1,8 @@
 //! Compression, UTF-16, TSV and blank lines at the end.
 
-use lockstep_text::{Error, Inputs, LineReader, PairFiles, RawCorpus, read_aligned};
+use lockstep_text::{Error, Inputs, LineReader, PairFiles, RawCorpus, SideChoice};
 
-use crate::support::{Folder, assert_refused, sides};
+use crate::support::{Folder, assert_refused, read_aligned, sides};
 
 fn texts(contents: &[u8]) -> Result<Vec<String>, Error> {
     LineReader::open(&Folder::new().file(contents))?.map(|line| Ok(line?.text)).collect()
@@ -38,7 +38,7 @@ fn a_tsv_line_has_one_tab() {
     let read = |text| RawCorpus::read(&Inputs { tsv: vec![folder.file(text)], ..Inputs::default() }, folder.path());
     assert_eq!(read("a\t\u{feff}x\n\nb\t\nc\tz\t\n\n").unwrap().digest(), folder.raw("a\n\nb\nc", "x\n\n\nz").digest());
     assert_refused(read("a\tx\nb y"), &["line 2: 0 tabs"]);
-    assert_refused(read("a\tx\t0.9"), &["line 1: 2 tabs", "cut -f"]);
+    assert_refused(read("a\tx\t0.9"), &["line 1: 2 tabs", "`columns`"]);
 }
 
 #[test]
@@ -57,7 +57,9 @@ fn blank_lines_at_the_end_are_set_aside_unless_they_could_hide_a_missing_line() 
     let [padded, two, three] = ["a\nb\n\n\n", "x\ny", "x\ny\nz"].map(|text| folder.file(text));
     assert_eq!(read_aligned(&[&padded, &two]).unwrap()[0], ["a", "b"]);
     assert_refused(read_aligned(&[&padded, &three]), &["4 in"]);
-    let pairs = |other| PairFiles::Sides([&padded, other]).stream().unwrap().collect::<Result<Vec<_>, _>>();
+    let pairs = |other| {
+        PairFiles::Sides([&padded, other]).stream(&SideChoice::default()).unwrap().collect::<Result<Vec<_>, _>>()
+    };
     assert_eq!(pairs(&two).unwrap().len(), 2);
     assert_refused(pairs(&three), &["4 in"]);
 }

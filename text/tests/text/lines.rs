@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 
-use lockstep_text::{Error, Line, LineReader, MAX_LINE_BYTES, read_aligned};
+use lockstep_text::{Error, Line, LineReader, MAX_LINE_BYTES};
 
-use crate::support::{Folder, assert_refused, gzip, name};
+use crate::support::{Folder, assert_refused, gzip, name, read_aligned};
 
 fn read(contents: impl AsRef<[u8]>) -> Result<Vec<Line>, Error> {
     LineReader::open(&Folder::new().file(contents))?.collect()

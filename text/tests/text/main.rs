@@ -6,6 +6,7 @@ mod grammar;
 mod kinds;
 mod lines;
 mod pretrained;
+mod records;
 mod scores;
 mod support;
 mod vocabulary;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use flate2::{Compression, write::GzEncoder};
-use lockstep_text::{Corpus, Error, Inputs, RawCorpus, Report, Vocabulary};
+use lockstep_text::{Corpus, Error, Inputs, RawCorpus, Report, Role, SideChoice, TestTexts, Vocabulary};
 use tempfile::TempDir;
 
 /// A temporary folder that numbers its files.
@@ -61,6 +61,11 @@ impl Folder {
 
 pub fn sides(sources: &[PathBuf], targets: &[PathBuf]) -> Inputs {
     Inputs { sources: sources.into(), targets: targets.into(), ..Inputs::default() }
+}
+
+pub fn read_aligned(paths: &[&Path]) -> Result<Vec<Vec<String>>, Error> {
+    let files = Vec::from_iter(paths.iter().map(|&path| (Role::Reference, path)));
+    Ok(TestTexts::read(&files, &SideChoice::default())?.texts.into_iter().map(|text| text.lines).collect())
 }
 
 pub fn gzip(contents: impl AsRef<[u8]>) -> Vec<u8> {

@@ -3,6 +3,7 @@
 mod average;
 pub mod beside_training;
 mod best;
+mod comparing;
 pub mod faults;
 pub mod job;
 pub mod score;

@@ -1,4 +1,4 @@
-//! BLEU (Papineni et al., 2002), as sacreBLEU 2.6.0 computes it.
+//! BLEU (Papineni et al., 2002).
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::ngrams::Overlap;
+use super::Statistics;
+use super::ngrams::Overlap;
 use crate::space::{is_space, trim, words};
 
 const ORDERS: usize = 4;
@@ -134,33 +135,70 @@ impl Rewrites {
     }
 }
 
-/// The corpus score, from 0 to 100. Each of `references` has a line for each hypothesis.
+/// The corpus score, from 0 to 100.
 pub fn bleu(hypotheses: &[String], references: &[impl AsRef<[String]>], options: BleuOptions) -> f64 {
-    assert!(references.iter().all(|lines| lines.as_ref().len() == hypotheses.len()), "the line counts differ");
-    let mut totals = [Overlap::default(); ORDERS];
-    for (index, hypothesis) in hypotheses.iter().enumerate() {
-        let hypothesis = options.separate(hypothesis);
-        let hypothesis = Vec::from_iter(words(&hypothesis));
-        let references = Vec::from_iter(references.iter().map(|lines| options.separate(&lines.as_ref()[index])));
-        let references = Vec::from_iter(references.iter().map(|sentence| Vec::from_iter(words(sentence))));
-        for (order, total) in (1..).zip(&mut totals) {
-            *total += Overlap::of(&hypothesis, &references, order);
-        }
-    }
-    let unigrams = totals[0];
-    if unigrams.matches == 0 || totals.iter().any(|total| total.hypothesis == 0) {
-        return 0.0;
+    BleuCounts::total(&BleuCounts::of_sentences(hypotheses, references, options)).score()
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct BleuCounts([Overlap; ORDERS]);
+
+impl BleuCounts {
+    /// Each of `references` has a line for each hypothesis.
+    pub fn of_sentences(hypotheses: &[String], references: &[impl AsRef<[String]>], options: BleuOptions) -> Vec<Self> {
+        assert!(references.iter().all(|lines| lines.as_ref().len() == hypotheses.len()), "the line counts differ");
+        let sentence = |(index, hypothesis): (usize, &String)| {
+            let hypothesis = options.separate(hypothesis);
+            let hypothesis = Vec::from_iter(words(&hypothesis));
+            let references = Vec::from_iter(references.iter().map(|lines| options.separate(&lines.as_ref()[index])));
+            let references = Vec::from_iter(references.iter().map(|sentence| Vec::from_iter(words(sentence))));
+            Self(std::array::from_fn(|index| Overlap::of(&hypothesis, &references, index + 1)))
+        };
+        hypotheses.iter().enumerate().map(sentence).collect()
     }
 
-    // The k-th order without a match is credited with 1 / 2^k of one.
-    let mut credit = 1.0;
-    let mut log_precisions = 0.0;
-    for total in totals {
-        if total.matches == 0 {
-            credit /= 2.0;
-        }
-        log_precisions += ((total.matches as f64).max(credit) / total.hypothesis as f64).ln();
+    /// In percent, from unigrams up.
+    pub fn precisions(&self) -> [f64; ORDERS] {
+        self.smoothed_shares().map(|share| 100.0 * share)
     }
-    let log_brevity_penalty = (1.0 - unigrams.reference as f64 / unigrams.hypothesis as f64).min(0.0);
-    100.0 * (log_brevity_penalty + log_precisions / ORDERS as f64).exp()
+
+    pub fn brevity_penalty(&self) -> f64 {
+        self.log_brevity_penalty().exp()
+    }
+
+    /// The hypotheses' tokens over the references'.
+    pub fn length_ratio(&self) -> f64 {
+        let Overlap { hypothesis, reference, .. } = self.0[0];
+        if reference == 0 { 0.0 } else { hypothesis as f64 / reference as f64 }
+    }
+
+    /// The k-th order without a match is credited with 1 / 2^k of one.
+    fn smoothed_shares(&self) -> [f64; ORDERS] {
+        let mut credit = 1.0;
+        self.0.map(|Overlap { hypothesis, matches, .. }| {
+            if matches == 0 {
+                credit /= 2.0;
+            }
+            if self.0[0].matches == 0 || hypothesis == 0 {
+                0.0
+            } else {
+                (matches as f64).max(credit) / hypothesis as f64
+            }
+        })
+    }
+
+    fn log_brevity_penalty(&self) -> f64 {
+        (1.0 - self.0[0].reference as f64 / self.0[0].hypothesis as f64).min(0.0)
+    }
+}
+
+impl Statistics for BleuCounts {
+    fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(total, overlap)| *total += overlap);
+    }
+
+    fn score(&self) -> f64 {
+        let log_precisions: f64 = self.smoothed_shares().map(f64::ln).iter().sum();
+        100.0 * (self.log_brevity_penalty() + log_precisions / ORDERS as f64).exp()
+    }
 }

@@ -1,0 +1,294 @@
+//! JSON Lines, as Hugging Face and WMT publish them. A field is named by its dotted path, such as `translation.en`.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::fmt;
+use std::path::Path;
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+
+use super::sides::{Fields, Role, SideChoice, is_further_reference};
+use super::{Reader, Record, bad_record, too_long};
+use crate::language::language_match;
+use crate::space::trim;
+use crate::{Error, Line, LineReader};
+
+/// The records whose fields are chosen among, since one may lack some.
+const FIRST_RECORDS: usize = 100;
+const FIRST_BYTES: usize = 8 << 20;
+/// Further fields, such as a long list's, are passed over.
+const MOST_FIELDS: usize = 1000;
+const LONGEST_PATH_BYTES: usize = 256;
+/// WMT has all its language pairs in one file.
+const LANGUAGE_FIELDS: [&str; 2] = ["src_lang", "tgt_lang"];
+
+enum Leaf {
+    Text(String),
+    Null,
+    Other,
+}
+
+struct Object {
+    line: u64,
+    fields: Vec<(String, Leaf)>,
+}
+
+pub(super) struct JsonLines {
+    objects: Objects,
+    first: VecDeque<Result<Object, Error>>,
+    source: String,
+    /// For each field that was seen, its place among the targets.
+    targets: HashMap<String, Option<usize>>,
+    target_count: usize,
+    takes_all_references: bool,
+}
+
+impl JsonLines {
+    /// With a `role`, that is the only side which the file needs.
+    pub fn open(path: &Path, choice: &SideChoice, role: Option<Role>) -> Result<Self, Error> {
+        let mut objects = Objects {
+            lines: LineReader::open(path)?,
+            choice: choice.clone(),
+            language_pairs: BTreeSet::new(),
+            bytes: 0,
+        };
+        let mut first = VecDeque::new();
+        let mut names: Vec<String> = Vec::new();
+        while first.len() < FIRST_RECORDS && objects.bytes < FIRST_BYTES {
+            let Some(object) = objects.next().transpose() else { break };
+            for (name, leaf) in object.iter().flat_map(|object| &object.fields) {
+                if !matches!(leaf, Leaf::Other) && names.len() < MOST_FIELDS && !names.contains(name) {
+                    names.push(name.clone());
+                }
+            }
+            match object {
+                Err(error) if error.bad_line().is_none() => return Err(error),
+                object => first.push_back(object),
+            }
+        }
+        let fields = Fields::new(&names);
+        let is_list = names.first().is_some_and(|name| name == "1");
+        let sides = role.map_or_else(|| fields.sides(choice, is_list), |role| fields.one_side(choice, role));
+        let mut reader = Self {
+            objects,
+            first,
+            source: String::new(),
+            targets: HashMap::new(),
+            target_count: 0,
+            takes_all_references: false,
+        };
+        let Some(sides) = sides else { return reader.without_sides(&names) };
+        reader.source = if role.is_some() { String::new() } else { names[sides.source].clone() };
+        reader.targets = (0..).zip(&sides.targets).map(|(place, &field)| (names[field].clone(), Some(place))).collect();
+        reader.target_count = sides.targets.len();
+        reader.takes_all_references = sides.takes_all_references;
+        Ok(reader)
+    }
+
+    /// Only an empty file needs none.
+    fn without_sides(mut self, names: &[String]) -> Result<Self, Error> {
+        let Objects { lines, choice, language_pairs, .. } = &self.objects;
+        match self.first.pop_front() {
+            None if language_pairs.is_empty() => Ok(self),
+            None => Err(choice.unclear(lines.name(), "languages", language_pairs)),
+            Some(Err(error)) if names.is_empty() => Err(error),
+            Some(_) => Err(choice.unclear(lines.name(), "fields", names)),
+        }
+    }
+
+    fn place_among_targets(&mut self, name: &str) -> Option<usize> {
+        if self.takes_all_references && self.targets.len() < MOST_FIELDS && !self.targets.contains_key(name) {
+            let place = is_further_reference(name).then_some(self.target_count);
+            self.target_count += usize::from(place.is_some());
+            self.targets.insert(name.into(), place);
+        }
+        *self.targets.get(name)?
+    }
+}
+
+impl Reader for JsonLines {
+    fn next_record(&mut self) -> Result<Option<Record>, Error> {
+        let object = self.first.pop_front().map_or_else(|| self.objects.next(), |first| first.map(Some))?;
+        let Some(Object { line, fields }) = object else { return Ok(None) };
+        let mut record = Record { line, ..Record::default() };
+        for (name, leaf) in fields {
+            let place = if name == self.source { None } else { self.place_among_targets(&name) };
+            record.targets.resize(self.target_count, String::new());
+            match (leaf, place) {
+                (Leaf::Text(text), Some(place)) => record.targets[place] = text,
+                (Leaf::Text(text), None) if name == self.source => record.source = text,
+                (Leaf::Other, place) if place == Some(0) || name == self.source => {
+                    return Err(bad_record(
+                        self.objects.lines.name(),
+                        line,
+                        format!("`{name}` is no text; make it a string"),
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(Some(record))
+    }
+}
+
+/// The objects that are in the wanted languages.
+struct Objects {
+    lines: LineReader,
+    choice: SideChoice,
+    /// Those seen so far.
+    language_pairs: BTreeSet<String>,
+    /// Of the lines that were not passed over.
+    bytes: usize,
+}
+
+impl Objects {
+    fn next(&mut self) -> Result<Option<Object>, Error> {
+        while let Some(Line { number, text, cut }) = self.lines.next().transpose()? {
+            if number == 1 && is_one_document(&text) {
+                let name = self.lines.name();
+                return Err(Error::BadFile(format!(
+                    "{name} is one JSON document, where each line must be a record; convert it with `jq -c '.[]'`"
+                )));
+            }
+            if cut {
+                // The rest of that line may take long to pass over.
+                self.bytes = FIRST_BYTES;
+                return Err(too_long(self.lines.name(), number));
+            }
+            if trim(&text).is_empty() {
+                continue;
+            }
+            let fields = flatten(&text).map_err(|error| {
+                let message = error.to_string();
+                let cause = message.split(" at line ").next().unwrap_or_default();
+                let problem = format!("the JSON is invalid at column {} ({cause}); mend the line", error.column());
+                bad_record(self.lines.name(), number, problem)
+            })?;
+            if self.is_wanted(&fields)? {
+                self.bytes = self.bytes.saturating_add(text.len());
+                return Ok(Some(Object { line: number, fields }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn is_wanted(&mut self, fields: &[(String, Leaf)]) -> Result<bool, Error> {
+        let text = |key: &str| {
+            fields.iter().find_map(|(name, leaf)| {
+                if let Leaf::Text(text) = leaf
+                    && name == key
+                {
+                    Some(text)
+                } else {
+                    None
+                }
+            })
+        };
+        let [source, Some(target)] = LANGUAGE_FIELDS.map(text) else { return Ok(true) };
+        if self.language_pairs.len() < MOST_FIELDS {
+            self.language_pairs.insert(source.map_or(target.clone(), |source| format!("{source} to {target}")));
+        }
+        let asked = self.choice.asked_languages();
+        if asked[1].is_none() && self.choice.columns.is_none() && self.language_pairs.len() > 1 {
+            return Err(self.choice.unclear(self.lines.name(), "languages", &self.language_pairs));
+        }
+        let suits = |(asked, own): (&Option<String>, Option<&String>)| {
+            asked.as_ref().zip(own).is_none_or(|(asked, own)| language_match(asked, own).is_some())
+        };
+        Ok(asked.iter().zip([source, Some(target)]).all(suits))
+    }
+}
+
+fn is_one_document(first_line: &str) -> bool {
+    let line = trim(first_line);
+    ["[", "{"].contains(&line) || line.strip_prefix('[').is_some_and(|rest| trim(rest).starts_with('{'))
+}
+
+/// The values that hold no others, in the order in which they are written.
+fn flatten(json: &str) -> Result<Vec<(String, Leaf)>, serde_json::Error> {
+    let mut fields = Vec::new();
+    let mut parser = serde_json::Deserializer::from_str(json);
+    Flatten { path: String::new(), fields: &mut fields }.deserialize(&mut parser)?;
+    parser.end().map(|()| fields)
+}
+
+struct Flatten<'a> {
+    path: String,
+    fields: &'a mut Vec<(String, Leaf)>,
+}
+
+impl Flatten<'_> {
+    fn within(&mut self, key: impl fmt::Display) -> Flatten<'_> {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        let mut path = format!("{}{dot}{key}", self.path);
+        while path.len() > LONGEST_PATH_BYTES {
+            path.pop();
+        }
+        Flatten { path, fields: self.fields }
+    }
+
+    fn leaf<E: de::Error>(self, leaf: Leaf) -> Result<(), E> {
+        if self.path.is_empty() {
+            return Err(E::custom("a record must be an object or a list"));
+        }
+        // A list of numbers must not crowd out the text after it.
+        if self.fields.len() < if matches!(leaf, Leaf::Text(_)) { 100 * MOST_FIELDS } else { MOST_FIELDS } {
+            self.fields.push((self.path, leaf));
+        }
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Flatten<'_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Flatten<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("any value")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.leaf(Leaf::Text(text.into()))
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
+        self.leaf(Leaf::Null)
+    }
+
+    fn visit_bool<E: de::Error>(self, _: bool) -> Result<(), E> {
+        self.leaf(Leaf::Other)
+    }
+
+    fn visit_i64<E: de::Error>(self, _: i64) -> Result<(), E> {
+        self.leaf(Leaf::Other)
+    }
+
+    fn visit_u64<E: de::Error>(self, _: u64) -> Result<(), E> {
+        self.leaf(Leaf::Other)
+    }
+
+    fn visit_f64<E: de::Error>(self, _: f64) -> Result<(), E> {
+        self.leaf(Leaf::Other)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        let mut number = 1;
+        while items.next_element_seed(self.within(number))?.is_some() {
+            number += 1;
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<(), A::Error> {
+        while let Some(key) = entries.next_key::<String>()? {
+            entries.next_value_seed(self.within(key))?;
+        }
+        Ok(())
+    }
+}
