@@ -1,6 +1,20 @@
 //! Languages as files and models name them: `en`, `EN-US`, `eng_Latn` or `English`.
 
 use isolang::Language;
+use unicode_script::Script;
+
+/// Usual names that ISO 639 words otherwise.
+const OTHER_NAMES: [(&str, &str); 7] = [
+    ("farsi", "fa"),
+    ("greek", "el"),
+    ("kyrgyz", "ky"),
+    ("mandarin", "zh"),
+    ("pashto", "ps"),
+    ("punjabi", "pa"),
+    ("slovene", "sl"),
+];
+/// ISO 15924's codes for what Unicode counts as one script, or as several.
+const WRITING_SYSTEMS: [&str; 4] = ["hans", "hant", "jpan", "kore"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LanguageTag {
@@ -23,7 +37,7 @@ impl LanguageTag {
             match (subtag.len(), is_letters) {
                 // mBART's stand-in for a region.
                 _ if subtag == "xx" => {}
-                (4, true) => tag.script = Some(subtag.clone()),
+                (4, true) if is_script(subtag) => tag.script = Some(subtag.clone()),
                 (2, true) | (3, false) => tag.region = Some(subtag.clone()),
                 _ => return None,
             }
@@ -65,15 +79,27 @@ pub(crate) fn lowercase_words(text: &str) -> Vec<String> {
     words.map(str::to_lowercase).collect()
 }
 
+fn is_script(code: &str) -> bool {
+    WRITING_SYSTEMS.contains(&code) || Script::from_short_name(&capitalized(code)).is_some()
+}
+
 fn shortest_code(word: &str) -> Option<String> {
-    if !word.bytes().all(|byte| byte.is_ascii_lowercase()) {
-        return None;
-    }
     let two_letters = |language: Option<Language>| language?.to_639_1();
+    let is_code = word.bytes().all(|byte| byte.is_ascii_lowercase());
     match word.len() {
-        2 => Some(word.into()),
-        3 => Some(two_letters(Language::from_639_3(word)).unwrap_or(word).into()),
-        4.. => two_letters(Language::from_name(&(word[..1].to_uppercase() + &word[1..]))).map(String::from),
+        2 if is_code => Some(word.into()),
+        3 if is_code => Some(two_letters(Language::from_639_3(word)).unwrap_or(word).into()),
+        4.. => {
+            let name = capitalized(word);
+            let named = [Language::from_name(&name), Language::from_autonym(&name), Language::from_autonym(word)];
+            let other = OTHER_NAMES.iter().find(|(name, _)| *name == word).map(|&(_, code)| code);
+            other.or(named.into_iter().find_map(two_letters)).map(String::from)
+        }
         _ => None,
     }
+}
+
+fn capitalized(word: &str) -> String {
+    let mut characters = word.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
 }

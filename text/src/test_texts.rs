@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use lockstep_spec::setting::COLUMNS;
+
 use crate::lines::check_inputs;
 use crate::records::wmt::{self, Version};
 use crate::records::{Format, Records, Role, SideChoice};
@@ -70,22 +72,34 @@ impl TestTexts {
                 all.add(Role::Reference, references, choice)?;
             }
             PairFiles::Tsv(path) => check(&[path]).and_then(|()| all.add_tsv(path))?,
-            PairFiles::Corpus(path) => {
-                check(&[path]).and_then(|()| all.add_records(Records::open(path, choice)?, true))?
-            }
+            PairFiles::Corpus(path) => check(&[path]).and_then(|()| all.add_corpus(path, choice))?,
         }
         more.iter().try_for_each(|path| all.add(Role::Reference, path, choice))?;
         all.aligned()
     }
 
     fn add(&mut self, role: Role, path: &Path, choice: &SideChoice) -> Result<(), Error> {
-        match Format::of(path) {
+        match Format::of(path).filter(|&format| starts_as(path, format)) {
             Some(format @ (Format::Sgml | Format::WmtXml)) => {
                 self.add_versions(role, wmt::versions(path, format, choice)?, &LineReader::name_of(path))
             }
             Some(Format::JsonLines) => self.add_records(Records::one_side(path, choice, role)?, false),
             _ => Text::of_lines(path).map(|text| self.texts.push(text)),
         }
+    }
+
+    /// In training, the columns that were named may be those of the training corpus alone.
+    fn add_corpus(&mut self, path: &Path, choice: &SideChoice) -> Result<(), Error> {
+        let records = match Records::open(path, choice) {
+            Err(error) if choice.columns.is_some() && path.is_file() => {
+                let records = Records::open(path, &SideChoice { columns: None, ..choice.clone() }).or(Err(error))?;
+                self.warnings
+                    .extend(records.layout.iter().map(|layout| format!("{layout}, as {COLUMNS} does not fit it")));
+                records
+            }
+            records => records?,
+        };
+        self.add_records(records, true)
     }
 
     fn add_tsv(&mut self, path: &Path) -> Result<(), Error> {
@@ -185,6 +199,14 @@ impl TestTexts {
         self.texts.iter_mut().for_each(|text| text.lines.truncate(filled));
         Ok(self)
     }
+}
+
+/// Lines of text may have any name, such as `out.json`.
+fn starts_as(path: &Path, format: Format) -> bool {
+    let starts = if format == Format::JsonLines { &['{', '['][..] } else { &['<'] };
+    let lines = path.is_file().then(|| LineReader::open(path).ok()).flatten();
+    let first = lines.and_then(|lines| lines.map_while(Result::ok).find(|line| !trim(&line.text).is_empty()));
+    first.is_none_or(|line| trim(&line.text).starts_with(starts))
 }
 
 impl Text {

@@ -19,20 +19,20 @@ const LEAST_PERCENT_IN_SCRIPT: u32 = 10;
 /// Fewer pairs do not show what is usual.
 const SMALLEST_GROUP: usize = 5;
 
-/// The sources and references of test sets, as keys.
+/// The sources and references of test sets, as keys. One set holds both, since a pair may leak in either direction.
 #[derive(Clone, Debug, Default)]
-pub struct TestSentences([BTreeSet<u64>; 2]);
+pub struct TestSentences(BTreeSet<u64>);
 
 impl TestSentences {
     pub fn add(&mut self, sources: &[String], references: &[impl AsRef<[String]>]) {
         let mut featurizer = Featurizer::new();
         let mut key = |text: &str| (!trim(text).is_empty()).then(|| featurizer.sentence(trim(text)).key);
-        self.0[0].extend(sources.iter().filter_map(|source| key(split_tags(trim(source)).1)));
-        self.0[1].extend(references.iter().flat_map(AsRef::as_ref).filter_map(|reference| key(reference)));
+        self.0.extend(sources.iter().filter_map(|source| key(split_tags(trim(source)).1)));
+        self.0.extend(references.iter().flat_map(AsRef::as_ref).filter_map(|reference| key(reference)));
     }
 
     pub fn digest(&self) -> String {
-        let keys = Vec::from_iter(self.0.iter().flat_map(|keys| keys.iter().copied().chain([0])));
+        let keys = Vec::from_iter(self.0.iter().copied());
         format!("{:016x}", xxh3_64(bytemuck::cast_slice(&keys)))
     }
 }
@@ -59,7 +59,7 @@ impl<'a> Rules<'a> {
     }
 
     pub fn judge(&self, pair: &PairFeatures) -> Option<Dropped> {
-        if self.tests.0.iter().zip(&pair.sides).any(|(keys, side)| keys.contains(&side.key)) {
+        if pair.sides.iter().any(|side| self.tests.0.contains(&side.key)) {
             return Some(Dropped::InTestSet);
         }
         if is_copy(pair) {

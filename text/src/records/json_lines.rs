@@ -1,14 +1,14 @@
 //! JSON Lines, as Hugging Face and WMT publish them. A field is named by its dotted path, such as `translation.en`.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::path::Path;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
+use super::language_fields::{LanguageFilter, side_named_by};
 use super::sides::{Fields, Role, SideChoice, is_further_reference};
 use super::{Reader, Record, bad_record, too_long};
-use crate::language::language_match;
 use crate::space::trim;
 use crate::{Error, Line, LineReader};
 
@@ -18,8 +18,6 @@ const FIRST_BYTES: usize = 8 << 20;
 /// Further fields, such as a long list's, are passed over.
 const MOST_FIELDS: usize = 1000;
 const LONGEST_PATH_BYTES: usize = 256;
-/// WMT has all its language pairs in one file.
-const LANGUAGE_FIELDS: [&str; 2] = ["src_lang", "tgt_lang"];
 
 enum Leaf {
     Text(String),
@@ -45,12 +43,8 @@ pub(super) struct JsonLines {
 impl JsonLines {
     /// With a `role`, that is the only side which the file needs.
     pub fn open(path: &Path, choice: &SideChoice, role: Option<Role>) -> Result<Self, Error> {
-        let mut objects = Objects {
-            lines: LineReader::open(path)?,
-            choice: choice.clone(),
-            language_pairs: BTreeSet::new(),
-            bytes: 0,
-        };
+        let lines = LineReader::open(path)?;
+        let mut objects = Objects { languages: LanguageFilter::new(lines.name(), choice), lines, bytes: 0 };
         let mut first = VecDeque::new();
         let mut names: Vec<String> = Vec::new();
         while first.len() < FIRST_RECORDS && objects.bytes < FIRST_BYTES {
@@ -76,7 +70,7 @@ impl JsonLines {
             target_count: 0,
             takes_all_references: false,
         };
-        let Some(sides) = sides else { return reader.without_sides(&names) };
+        let Some(sides) = sides else { return reader.without_sides(&names, choice) };
         reader.source = if role.is_some() { String::new() } else { names[sides.source].clone() };
         reader.targets = (0..).zip(&sides.targets).map(|(place, &field)| (names[field].clone(), Some(place))).collect();
         reader.target_count = sides.targets.len();
@@ -85,13 +79,11 @@ impl JsonLines {
     }
 
     /// Only an empty file needs none.
-    fn without_sides(mut self, names: &[String]) -> Result<Self, Error> {
-        let Objects { lines, choice, language_pairs, .. } = &self.objects;
+    fn without_sides(mut self, names: &[String], choice: &SideChoice) -> Result<Self, Error> {
         match self.first.pop_front() {
-            None if language_pairs.is_empty() => Ok(self),
-            None => Err(choice.unclear(lines.name(), "languages", language_pairs)),
+            None => self.objects.languages.finish().map(|()| self),
             Some(Err(error)) if names.is_empty() => Err(error),
-            Some(_) => Err(choice.unclear(lines.name(), "fields", names)),
+            Some(_) => Err(choice.unclear(self.objects.lines.name(), "fields", names)),
         }
     }
 
@@ -106,6 +98,11 @@ impl JsonLines {
 }
 
 impl Reader for JsonLines {
+    fn layout(&self) -> Option<String> {
+        let (target, _) = self.targets.iter().find(|(_, place)| **place == Some(0))?;
+        Some(format!("fields `{}` and `{target}`", self.source))
+    }
+
     fn next_record(&mut self) -> Result<Option<Record>, Error> {
         let object = self.first.pop_front().map_or_else(|| self.objects.next(), |first| first.map(Some))?;
         let Some(Object { line, fields }) = object else { return Ok(None) };
@@ -133,9 +130,7 @@ impl Reader for JsonLines {
 /// The objects that are in the wanted languages.
 struct Objects {
     lines: LineReader,
-    choice: SideChoice,
-    /// Those seen so far.
-    language_pairs: BTreeSet<String>,
+    languages: LanguageFilter,
     /// Of the lines that were not passed over.
     bytes: usize,
 }
@@ -163,39 +158,23 @@ impl Objects {
                 let problem = format!("the JSON is invalid at column {} ({cause}); mend the line", error.column());
                 bad_record(self.lines.name(), number, problem)
             })?;
-            if self.is_wanted(&fields)? {
+            if self.languages.wants(languages_in(&fields))? {
                 self.bytes = self.bytes.saturating_add(text.len());
                 return Ok(Some(Object { line: number, fields }));
             }
         }
         Ok(None)
     }
+}
 
-    fn is_wanted(&mut self, fields: &[(String, Leaf)]) -> Result<bool, Error> {
-        let text = |key: &str| {
-            fields.iter().find_map(|(name, leaf)| {
-                if let Leaf::Text(text) = leaf
-                    && name == key
-                {
-                    Some(text)
-                } else {
-                    None
-                }
-            })
-        };
-        let [source, Some(target)] = LANGUAGE_FIELDS.map(text) else { return Ok(true) };
-        if self.language_pairs.len() < MOST_FIELDS {
-            self.language_pairs.insert(source.map_or(target.clone(), |source| format!("{source} to {target}")));
+fn languages_in(fields: &[(String, Leaf)]) -> [Option<&str>; 2] {
+    let mut languages = [None; 2];
+    for (name, leaf) in fields {
+        if let (Some(side), Leaf::Text(language)) = (side_named_by(name), leaf) {
+            languages[side] = Some(language.as_str());
         }
-        let asked = self.choice.asked_languages();
-        if asked[1].is_none() && self.choice.columns.is_none() && self.language_pairs.len() > 1 {
-            return Err(self.choice.unclear(self.lines.name(), "languages", &self.language_pairs));
-        }
-        let suits = |(asked, own): (&Option<String>, Option<&String>)| {
-            asked.as_ref().zip(own).is_none_or(|(asked, own)| language_match(asked, own).is_some())
-        };
-        Ok(asked.iter().zip([source, Some(target)]).all(suits))
     }
+    languages
 }
 
 fn is_one_document(first_line: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Corpora whose records hold both sides: translation memories, tables and data sets. Each reader streams.
 
 mod json_lines;
+mod language_fields;
 mod parquet;
 mod rows;
 mod sides;
@@ -66,6 +67,10 @@ impl Record {
         Self { line, source, targets: vec![target] }
     }
 
+    fn untranslated(line: u64) -> Self {
+        Self { line, ..Self::default() }
+    }
+
     /// The source and its first target, unless the record is untranslated.
     pub fn pair(&self) -> Option<[&str; 2]> {
         let target = self.targets.iter().find(|target| !trim(target).is_empty())?;
@@ -74,45 +79,49 @@ impl Record {
 }
 
 trait Reader: Send {
+    /// Which columns or fields were taken.
+    fn layout(&self) -> Option<String> {
+        None
+    }
+
     fn next_record(&mut self) -> Result<Option<Record>, Error>;
 }
 
 /// The records of one file. Reading goes on after an error that [names a bad line](Error::bad_line), and after no other.
 pub struct Records {
     pub name: String,
-    /// Which columns were taken, where that was lockstep's choice.
+    /// Which columns or fields were taken.
     pub layout: Option<String>,
+    is_reversed: bool,
     reader: Option<Box<dyn Reader>>,
 }
 
 impl Records {
     pub fn open(path: &Path, choice: &SideChoice) -> Result<Self, Error> {
         let name = LineReader::name_of(path);
-        let mut layout = None;
-        let reader: Box<dyn Reader> = match Self::format_of(path)? {
+        let format = Self::format_of(path)?;
+        let reader: Box<dyn Reader> = match format {
             Format::Tmx => Box::new(tmx::Tmx::open(path, choice)?),
             Format::Xliff => Box::new(xliff::Xliff::open(path, choice)?),
             Format::JsonLines => Box::new(json_lines::JsonLines::open(path, choice, None)?),
             Format::Parquet => Box::new(parquet::Parquet::open(path, choice)?),
             Format::WmtXml => Box::new(wmt::records(path, choice)?),
-            format @ (Format::Csv | Format::Tsv) => {
-                let table = table::Table::open(path, format, choice)?;
-                layout = table.describe().map(|layout| format!("{name}: {layout}"));
-                Box::new(table)
-            }
+            Format::Csv | Format::Tsv => Box::new(table::Table::open(path, format, choice)?),
             Format::Sgml => {
                 return Err(Error::BadFile(format!(
                     "{name} holds one side of a test set; pass the two files as {BLEU_SOURCE} and {BLEU_REF}"
                 )));
             }
         };
-        Ok(Self { name, layout, reader: Some(reader) })
+        let layout = reader.layout().map(|layout| format!("{name}: {layout}"));
+        let is_reversed = matches!(format, Format::Tmx | Format::Xliff | Format::WmtXml) && choice.reverses();
+        Ok(Self { name, layout, is_reversed, reader: Some(reader) })
     }
 
     /// JSON Lines that need hold only one `role`, which is given as the targets.
     pub(crate) fn one_side(path: &Path, choice: &SideChoice, role: Role) -> Result<Self, Error> {
         let reader = json_lines::JsonLines::open(path, choice, Some(role))?;
-        Ok(Self { name: LineReader::name_of(path), layout: None, reader: Some(Box::new(reader)) })
+        Ok(Self { name: LineReader::name_of(path), layout: None, is_reversed: false, reader: Some(Box::new(reader)) })
     }
 
     pub(crate) fn format_of(path: &Path) -> Result<Format, Error> {
@@ -126,6 +135,9 @@ impl Records {
     }
 
     fn finish(&self, mut record: Record) -> Result<Record, Error> {
+        if self.is_reversed {
+            record = Record::new(record.line, [record.targets.into_iter().next().unwrap_or_default(), record.source]);
+        }
         for text in record.targets.iter_mut().chain([&mut record.source]) {
             if text.len() > MAX_LINE_BYTES {
                 return Err(too_long(&self.name, record.line));

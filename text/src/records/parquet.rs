@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, FileReader, Length, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
 
+use super::language_fields::{LanguageFilter, language_fields};
 use super::sides::{Fields, SideChoice};
 use super::{Reader, Record, bad_record, too_long};
 use crate::format::{decompressed, read_error};
@@ -28,8 +30,12 @@ const MOST_PAGE_MEBIBYTES: u64 = 128;
 pub(super) struct Parquet {
     name: String,
     file: SerializedFileReader<CheckedFile>,
-    /// The source's and the targets'.
+    /// The source's, the targets', and then those that name languages.
     indices: Vec<usize>,
+    /// Where in `indices` each side's language is.
+    language_places: [Option<usize>; 2],
+    languages: LanguageFilter,
+    layout: String,
     columns: Vec<Column>,
     next_group: usize,
     row: u64,
@@ -46,7 +52,8 @@ struct Column {
 impl Parquet {
     pub fn open(path: &Path, choice: &SideChoice) -> Result<Self, Error> {
         let name = LineReader::name_of(path);
-        let file = SerializedFileReader::new(CheckedFile(seekable(path, &name)?)).map_err(damaged(&name))?;
+        let file = CheckedFile(seekable(path, &name)?);
+        let file = guarded(&name, || SerializedFileReader::new(file))?;
         let columns = file.metadata().file_metadata().schema_descr().columns();
         let is_text =
             |column: &ColumnDescriptor| column.physical_type() == Type::BYTE_ARRAY && column.max_rep_level() == 0;
@@ -57,9 +64,15 @@ impl Parquet {
         let indices =
             Fields::new(&names).sides(choice, is_ordered).map(|sides| [vec![sides.source], sides.targets].concat());
         let indices = indices.filter(|indices| indices.iter().all(|&index| !names[index].is_empty()));
-        let indices = indices
+        let mut indices = indices
             .ok_or_else(|| choice.unclear(&name, "text columns", names.iter().filter(|name| !name.is_empty())))?;
-        Ok(Self { name, file, indices, columns: Vec::new(), next_group: 0, row: 0 })
+        let layout = format!("columns `{}` and `{}`", names[indices[0]], names[indices[1]]);
+        let language_places = language_fields(&names).map(|index| {
+            indices.push(index?);
+            Some(indices.len() - 1)
+        });
+        let languages = LanguageFilter::new(&name, choice);
+        Ok(Self { name, file, indices, language_places, languages, layout, columns: Vec::new(), next_group: 0, row: 0 })
     }
 
     fn next_row(&mut self) -> Result<Option<Vec<Option<ByteArray>>>, ParquetError> {
@@ -85,8 +98,14 @@ impl Parquet {
 }
 
 impl Reader for Parquet {
+    fn layout(&self) -> Option<String> {
+        Some(self.layout.clone())
+    }
+
     fn next_record(&mut self) -> Result<Option<Record>, Error> {
-        let Some(values) = self.next_row().map_err(damaged(&self.name))? else { return Ok(None) };
+        let Some(values) = guarded(&self.name.clone(), || self.next_row())? else {
+            return self.languages.finish().map(|()| None);
+        };
         self.row += 1;
         let text = |value: Option<ByteArray>| match value.as_ref().map_or(&[][..], ByteArray::data) {
             bytes if bytes.len() > MAX_LINE_BYTES => Err(too_long(&self.name, self.row)),
@@ -94,6 +113,10 @@ impl Reader for Parquet {
                 .map_err(|_| bad_record(&self.name, self.row, "the text is not valid UTF-8; convert it")),
         };
         let mut targets = values.into_iter().map(text).collect::<Result<Vec<_>, _>>()?;
+        if !self.languages.wants(self.language_places.map(|place| Some(targets[place?].as_str())))? {
+            return Ok(Some(Record::untranslated(self.row)));
+        }
+        targets.truncate(targets.len() - self.language_places.iter().flatten().count());
         Ok(Some(Record { line: self.row, source: targets.remove(0), targets }))
     }
 }
@@ -113,12 +136,14 @@ impl Column {
     }
 }
 
-fn damaged(file: &str) -> impl Fn(ParquetError) -> Error {
-    move |cause| {
+/// The decoder panics on some damaged pages.
+fn guarded<T>(file: &str, read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, Error> {
+    let result = catch_unwind(AssertUnwindSafe(read));
+    result.unwrap_or_else(|_| Err(ParquetError::General("a page is damaged".into()))).map_err(|cause| {
         Error::BadFile(format!(
             "{file} cannot be read as Parquet ({cause}); download it again, or write it with Snappy, gzip, zstd or LZ4"
         ))
-    }
+    })
 }
 
 /// Parquet is read from its end, so a pipe or a compressed file is first copied.

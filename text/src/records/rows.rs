@@ -139,25 +139,34 @@ impl Dialect {
     }
 
     /// A few damaged rows do not make a spreadsheet's file an unquoted one.
-    fn seems_quoted(&self, lines: &mut Lookahead, mut index: usize) -> bool {
-        let [mut sound, mut escaped, mut unsound] = [0; 3];
+    fn seems_quoted(&mut self, lines: &mut Lookahead, mut index: usize) -> bool {
+        let [mut bare, mut sound, mut escaped, mut unsound] = [0; 4];
+        let mut needs_quotes = false;
         let end = index + LINES_AHEAD;
         while index < end
             && let Some(line) = lines.peek(index)
         {
-            if line.is_some_and(|line| line.text.contains('"')) {
-                match self.quoted_row(lines, index).filter(|(text, _)| self.strict.is_match(text)) {
-                    Some((text, count)) => {
-                        sound += 1;
-                        escaped += usize::from(text.contains("\"\""));
-                        index += count - 1;
-                    }
-                    None => unsound += 1,
-                }
+            if !line.is_some_and(|line| line.text.contains('"')) {
+                bare += 1;
+            } else if let Some((text, count)) = self.spreadsheet_row(lines, index) {
+                sound += 1;
+                escaped += usize::from(text.contains("\"\""));
+                needs_quotes |= self.unquote(&text).iter().any(|cell| cell.contains(['"', ',', ';', '\t', '\n']));
+                index += count - 1;
+            } else {
+                unsound += 1;
             }
             index += 1;
         }
-        unsound <= escaped || 4 * unsound <= sound
+        // A writer quotes every row, or only the cells that need it. Other quotation marks are speech.
+        (needs_quotes || bare < sound) && (unsound <= escaped || 4 * unsound <= sound)
+    }
+
+    /// A cell that would hold several whole rows is a quotation that goes on over them.
+    fn spreadsheet_row(&mut self, lines: &mut Lookahead, index: usize) -> Option<(String, usize)> {
+        let (text, count) = self.quoted_row(lines, index).filter(|(text, _)| self.strict.is_match(text))?;
+        let holds_rows = self.unquote(&text).iter().any(|cell| cell.contains('\n') && cell.contains(self.delimiter));
+        (!holds_rows).then_some((text, count))
     }
 
     fn unquote(&mut self, row: &str) -> Vec<String> {

@@ -12,6 +12,8 @@ const LONGEST_NAME_BYTES: usize = 256;
 
 /// Words that say nothing of a field, as in `source_text` or `translation.en`.
 const FILLERS: [&str; 5] = ["text", "sentence", "segment", "string", "translation"];
+/// Beside a reference, these name a system's output, and elsewhere the target.
+const OUTPUTS: [&str; 3] = ["output", "translated", "translation"];
 /// Fields that describe a reference, beside its text.
 const METADATA: [&str; 6] = ["id", "lang", "language", "name", "translator", "url"];
 /// Indonesian and Norwegian, but more often the records' numbers.
@@ -35,7 +37,7 @@ pub enum Role {
 }
 
 /// What a field's name says of it.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 struct Meaning {
     role: Option<Role>,
     /// It is one of perhaps several references, and not the one target.
@@ -45,11 +47,24 @@ struct Meaning {
 
 impl Meaning {
     fn of(name: &str) -> Self {
-        let mut words = if name.len() > LONGEST_NAME_BYTES { Vec::new() } else { lowercase_words(name) };
+        if name.len() > LONGEST_NAME_BYTES {
+            return Self::default();
+        }
+        let whole = Self::of_words(lowercase_words(name));
+        // As `German (Germany)`.
+        match name.split_once('(') {
+            Some((before, _)) if whole == Self::default() && name.ends_with(')') => {
+                Self { language: Self::of_words(lowercase_words(before)).language, ..whole }
+            }
+            _ => whole,
+        }
+    }
+
+    fn of_words(mut words: Vec<String>) -> Self {
         if words == ["translation"] {
             return Self { role: Some(Role::Reference), ..Self::default() };
         }
-        words.retain(|word| !FILLERS.contains(&word.as_str()));
+        words.retain(|word| !FILLERS.contains(&word.strip_suffix('s').unwrap_or(word)));
         let Some((first, rest)) = words.split_first() else { return Self::default() };
         let role = match first.as_str() {
             "source" | "src" | "original" | "input" => Role::Source,
@@ -80,6 +95,13 @@ fn is_reference(word: &str) -> bool {
     rest.is_some_and(|rest| rest.len() <= 1 || rest.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
+/// `It`, `So soon?` and `No way` start as language tags do.
+fn is_sentence(name: &str, meaning: &Meaning) -> bool {
+    let first = name.split_whitespace().next().unwrap_or_default();
+    let is_word = first.len() <= 3 && first != first.to_lowercase() && first != first.to_uppercase();
+    name.ends_with(['.', '?', '!']) || is_word && meaning.role.is_none()
+}
+
 pub(super) fn is_further_reference(name: &str) -> bool {
     Meaning::of(name).is_numbered
 }
@@ -100,7 +122,14 @@ pub(super) struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     pub fn new(names: &'a [String]) -> Self {
-        Self { names, meanings: names.iter().map(|name| Meaning::of(name)).collect() }
+        let mut meanings = Vec::from_iter(names.iter().map(|name| Meaning::of(name)));
+        if meanings.iter().any(|meaning| meaning.is_numbered) {
+            let is_output = |name: &str| lowercase_words(name).first().is_some_and(|it| OUTPUTS.contains(&it.as_str()));
+            for (_, meaning) in names.iter().zip(&mut meanings).filter(|(name, _)| is_output(name)) {
+                meaning.role = meaning.role.map(|_| Role::Translation);
+            }
+        }
+        Self { names, meanings }
     }
 
     /// `is_ordered` says that of two fields, the first is the source. `None` if the sides are missing or ambiguous.
@@ -128,20 +157,24 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// The fields whose names are usual in a header, or are asked for.
-    pub fn header_cells(&self, choice: &SideChoice) -> Vec<usize> {
+    /// The fields that show these names to be a header, if any do.
+    pub fn header_cells(&self, choice: &SideChoice, is_first_row: bool) -> Vec<usize> {
         let asked = choice.columns.iter().flatten().chain(choice.languages.iter().flatten());
         let asked = Vec::from_iter(asked.filter(|asked| asked.parse::<usize>().is_err()));
+        let is_asked = |index: usize| asked.iter().any(|asked| language_match(asked, &self.names[index]).is_some());
         let is_name = |&index: &usize| {
-            let name = &self.names[index];
-            // `It` and `No` are sentences.
-            let is_word = name.len() <= 3 && *name != name.to_lowercase() && *name != name.to_uppercase();
             let meaning = &self.meanings[index];
-            meaning.role.is_some()
-                || meaning.has_common_language() && !is_word
-                || asked.iter().any(|asked| language_match(asked, name).is_some())
+            let is_usual = meaning.role.is_some() || meaning.has_common_language();
+            is_usual && !is_sentence(&self.names[index], meaning) || is_asked(index)
         };
-        self.indices().filter(is_name).collect()
+        let cells = Vec::from_iter(self.indices().filter(is_name));
+        // Beside `English`, an unknown word is more likely a column's name than its translation.
+        let suffices = |&index: &usize| {
+            choice.columns.iter().flatten().any(|asked| asked.eq_ignore_ascii_case(&self.names[index]))
+                || is_first_row && is_asked(index) && !is_sentence(&self.names[index], &self.meanings[index])
+        };
+        let differ = cells.iter().any(|&index| self.meanings[index] != self.meanings[cells[0]]);
+        if differ || cells.iter().any(suffices) { cells } else { Vec::new() }
     }
 
     fn with_references(&self, source: usize, target: usize, choice: &SideChoice) -> Sides {
@@ -156,13 +189,10 @@ impl<'a> Fields<'a> {
 
     fn unasked_sides(&self, languages: &[Option<String>; 2], is_ordered: bool) -> Option<[usize; 2]> {
         let mut candidates = Vec::from_iter(self.indices().filter(|&index| self.meanings[index].has_common_language()));
-        if candidates.len() > 2 {
-            candidates.retain(|&index| {
-                !NUMBERINGS.contains(&self.meanings[index].language.as_ref().map_or("", |it| it.code()))
-            });
-        }
+        let has_spare_language = candidates.len() > 2;
+        candidates.retain(|&index| !(self.is_numbering(index) || has_spare_language && self.may_number(index)));
         if candidates.len() < 2 {
-            candidates = self.indices().collect();
+            candidates = self.indices().filter(|&index| !self.is_numbering(index)).collect();
         }
 
         let find = |side: usize| {
@@ -192,8 +222,8 @@ impl<'a> Fields<'a> {
             Vec::from_iter(self.indices().filter(|&index| is_it(&self.names[index].to_lowercase())))
         };
         let same = named(&|name| name == asked_lower);
-        if !same.is_empty() {
-            return only(same);
+        if same.iter().any(|&index| !self.is_numbering(index)) {
+            return only(same.into_iter().filter(|&index| !self.is_numbering(index)));
         }
         if let Ok(number) = asked.parse::<usize>() {
             return number.checked_sub(1).filter(|&index| index < self.names.len());
@@ -210,6 +240,7 @@ impl<'a> Fields<'a> {
             let within_name = within_name.and_then(|(tag, own)| tag.is_compatible(own).then_some(u8::from(tag == own)));
             language_match(asked, &self.names[index]).or(within_name)
         };
+        let rank = |index: usize| Some((!self.is_numbering(index), rank(index)?));
         let best = self.indices().filter_map(rank).max()?;
         only(self.indices().filter(|&index| rank(index) == Some(best)))
     }
@@ -219,6 +250,17 @@ impl<'a> Fields<'a> {
         let all = || self.indices().filter(move |&index| self.meanings[index].role == Some(role));
         let unnumbered = Vec::from_iter(all().filter(|&index| !self.meanings[index].is_numbered));
         if unnumbered.is_empty() || role == Role::Translation { all().next() } else { only(unnumbered) }
+    }
+
+    fn may_number(&self, index: usize) -> bool {
+        NUMBERINGS.contains(&self.names[index].trim_end_matches('.').to_lowercase().as_str())
+    }
+
+    /// Records' numbers come first, or stand outside the group that holds the texts.
+    fn is_numbering(&self, index: usize) -> bool {
+        self.may_number(index)
+            && self.indices().count() > 2
+            && (self.indices().next() == Some(index) || self.names.iter().any(|name| name.contains('.')))
     }
 
     fn indices(&self) -> impl Iterator<Item = usize> {
@@ -234,6 +276,14 @@ impl SideChoice {
             Some(columns) if columns.iter().all(is_language) => columns.clone().map(Some),
             _ => self.languages.clone(),
         }
+    }
+
+    /// Whether a format that has its own source and target is to be read the other way round.
+    pub(super) fn reverses(&self) -> bool {
+        let is = |column: &str, number, role| column == number || Meaning::of(column).role == Some(role);
+        let is_reversed =
+            |[first, second]: &[String; 2]| is(first, "2", Role::Reference) && is(second, "1", Role::Source);
+        self.asked_languages() == [None, None] && self.columns.as_ref().is_some_and(is_reversed)
     }
 
     /// The refusal of a `file` that has these `names`, which are of a `kind` such as "columns".

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::language_fields::{LanguageFilter, language_fields};
 use super::rows::{Dialect, Lookahead, Row};
 use super::sides::{Fields, SideChoice, Sides};
 use super::{Format, Reader, Record, bad_record};
@@ -24,6 +25,8 @@ pub(super) struct Table {
     sides: Option<Sides>,
     width: usize,
     titles: usize,
+    language_columns: [Option<usize>; 2],
+    languages: LanguageFilter,
 }
 
 /// The first rows, as one dialect reads them.
@@ -44,17 +47,10 @@ impl Table {
         let sides = (!head.rows.is_empty()).then(|| head.sides(lines.name(), choice)).transpose()?;
         let Head { dialect, mut rows, header, width } = head;
         let titles = header.unwrap_or(0);
-        Ok(Self { lines, dialect, header: header.map(|index| rows.swap_remove(index)), sides, width, titles })
-    }
-
-    pub fn describe(&self) -> Option<String> {
-        let Sides { source, targets, .. } = self.sides.as_ref()?;
-        let (_, delimiters) = DELIMITERS.iter().find(|(delimiter, _)| *delimiter == self.dialect.delimiter)?;
-        let columns = format!("cut at {delimiters}, columns {} and {}", source + 1, targets[0] + 1);
-        let Some(Row { line, cells }) = &self.header else { return Some(format!("{columns}, with no header")) };
-        let [source, target] = [*source, targets[0]].map(|index| trim(&cells[index]));
-        let titles = if self.titles > 0 { ", and what is above it is left out" } else { "" };
-        Some(format!("{columns} ({source} and {target}); the header is line {line}{titles}"))
+        let header = header.map(|index| rows.swap_remove(index));
+        let language_columns = language_fields(&header.as_ref().map(names_in).unwrap_or_default());
+        let languages = LanguageFilter::new(lines.name(), choice);
+        Ok(Self { lines, dialect, header, sides, width, titles, language_columns, languages })
     }
 
     /// A header may come again where files were joined.
@@ -64,12 +60,22 @@ impl Table {
 }
 
 impl Reader for Table {
+    fn layout(&self) -> Option<String> {
+        let Sides { source, targets, .. } = self.sides.as_ref()?;
+        let (_, delimiters) = DELIMITERS.iter().find(|(delimiter, _)| *delimiter == self.dialect.delimiter)?;
+        let columns = format!("cut at {delimiters}, columns {} and {}", source + 1, targets[0] + 1);
+        let Some(Row { line, cells }) = &self.header else { return Some(format!("{columns}, with no header")) };
+        let [source, target] = [*source, targets[0]].map(|index| trim(&cells[index]));
+        let titles = if self.titles > 0 { ", and what is above it is left out" } else { "" };
+        Some(format!("{columns} ({source} and {target}); the header is line {line}{titles}"))
+    }
+
     fn next_record(&mut self) -> Result<Option<Record>, Error> {
         let Row { line, mut cells } = loop {
             match self.dialect.take(&mut self.lines)? {
                 Some(row) if self.is_data(&row) => break row,
                 Some(_) => {}
-                None => return Ok(None),
+                None => return self.languages.finish().map(|()| None),
             }
         };
         let Some(Sides { source, targets, .. }) = &self.sides else {
@@ -84,6 +90,9 @@ impl Reader for Table {
                 cells.len()
             );
             return Err(bad_record(self.lines.name(), line, problem));
+        }
+        if !self.languages.wants(self.language_columns.map(|index| Some(cells.get(index?)?.as_str())))? {
+            return Ok(Some(Record::untranslated(line)));
         }
         let mut take = |&index: &usize| cells.get_mut(index).map(std::mem::take).unwrap_or_default();
         Ok(Some(Record { line, source: take(source), targets: targets.iter().map(take).collect() }))
@@ -135,13 +144,11 @@ fn is_header(rows: &[Row], index: usize, choice: &SideChoice) -> bool {
         return false;
     }
     let names = names_in(&rows[index]);
-    let cells = Fields::new(&names).header_cells(choice);
-    let is_asked = |name: &String| choice.columns.iter().flatten().any(|asked| asked.eq_ignore_ascii_case(name));
-    let has_two_names = cells.iter().any(|&cell| names[cell] != names[cells[0]]);
+    let cells = Fields::new(&names).header_cells(choice, index == 0);
     // Some corpora name their languages in every row.
     let neighbours = [index.checked_sub(1), Some(index + 1)].into_iter().filter_map(|index| rows.get(index?));
     let is_alike = |row: &Row| cells.iter().all(|&cell| row.cells.get(cell) == rows[index].cells.get(cell));
-    (has_two_names || cells.iter().any(|&cell| is_asked(&names[cell]))) && !neighbours.into_iter().any(is_alike)
+    !cells.is_empty() && !neighbours.into_iter().any(is_alike)
 }
 
 fn names_in(row: &Row) -> Vec<String> {

@@ -147,7 +147,7 @@ fn read_xml(path: &Path, choice: &SideChoice) -> Result<Vec<Version>, Error> {
     let roots = ["dataset", "mteval", "srcset", "refset", "tstset"];
     let (mut xml, root) = Xml::open(path, &roots, "a test set of WMT's or NIST's")?;
     let mut document = Document::new(xml.name.clone());
-    let [_, asked] = choice.asked_languages();
+    let [asked_source, asked] = choice.asked_languages();
     let mut languages = BTreeSet::new();
     let mut is_in_test_suite = false;
     let mut is_wanted = true;
@@ -155,7 +155,13 @@ fn read_xml(path: &Path, choice: &SideChoice) -> Result<Vec<Version>, Error> {
     while let Some(element) = next {
         match element.name.as_str() {
             "doc" => is_in_test_suite = element.attribute("testsuite").is_some(),
-            "src" => is_wanted = true,
+            "src" => {
+                let mut own = BTreeSet::new();
+                if !suits(&element, asked_source.as_deref(), &mut own) {
+                    return Err(choice.unclear(&xml.name, "source language", own));
+                }
+                is_wanted = true;
+            }
             "supplemental" => is_wanted = false,
             "ref" | "hyp" => is_wanted = suits(&element, asked.as_deref(), &mut languages),
             _ => {}

@@ -24,6 +24,8 @@ pub(super) struct Xliff {
     direction: Direction,
     language_pairs: BTreeSet<String>,
     has_wanted_unit: bool,
+    /// The depth of the enclosing group or file that is not to be translated.
+    locked_at: Option<usize>,
     /// The last unit's.
     segments: VecDeque<Record>,
 }
@@ -37,6 +39,7 @@ impl Xliff {
             direction: Direction::AsWritten,
             language_pairs: BTreeSet::new(),
             has_wanted_unit: false,
+            locked_at: None,
             segments: VecDeque::new(),
         };
         reader.declare(["srcLang", "trgLang"].map(|name| root.attribute(name)))?;
@@ -76,9 +79,20 @@ impl Xliff {
         self.segments.push_back(Record::new(line, sides));
     }
 
+    fn is_translatable(&self, unit: &Element) -> bool {
+        unit.attribute("translate").map_or(self.locked_at.is_none(), |translate| translate != "no")
+    }
+
+    /// For a file that names its target language only on each target.
+    fn is_in_wanted_language(&self, target: &Element) -> bool {
+        let asked = &self.choice.asked_languages()[usize::from(self.direction != Direction::Reversed)];
+        asked.as_ref().zip(target.attribute("lang")).is_none_or(|(asked, own)| language_match(asked, own).is_some())
+    }
+
     fn add_version_1(&mut self, unit: &Element) {
         let is_done = |target: &&Element| !matches!(target.attribute("state"), Some("new" | "needs-translation"));
-        let target = unit.child("target").filter(is_done).filter(|_| unit.attribute("translate") != Some("no"));
+        let target = unit.child("target").filter(is_done);
+        let target = target.filter(|target| self.is_translatable(unit) && self.is_in_wanted_language(target));
         let sources = marked_segments(unit.child("seg-source"));
         let targets = HashMap::<_, _>::from_iter(marked_segments(target));
         if sources.is_empty() || targets.is_empty() {
@@ -94,7 +108,7 @@ impl Xliff {
             let [source, target] = ["source", "target"].map(|side| text(segment.child(side)));
             // Tools fill a new segment's target with its source.
             let is_new = segment.attribute("state") == Some("initial") && source == target;
-            let is_translated = !is_new && unit.attribute("translate") != Some("no");
+            let is_translated = !is_new && self.is_translatable(unit);
             self.add(segment.line, [source, if is_translated { target } else { String::new() }]);
         }
     }
@@ -111,6 +125,10 @@ impl Reader for Xliff {
                 let is_missed = !self.has_wanted_unit && self.direction == Direction::OtherLanguages;
                 return if is_missed { Err(self.unclear()) } else { Ok(None) };
             };
+            let is_locked =
+                matches!(element.name.as_str(), "group" | "file") && element.attribute("translate") == Some("no");
+            self.locked_at =
+                self.locked_at.filter(|&depth| depth < element.depth).or(is_locked.then_some(element.depth));
             match element.name.as_str() {
                 "file" => self.declare(["source-language", "target-language"].map(|name| element.attribute(name)))?,
                 "trans-unit" => self.xml.fill(element).map(|unit| self.add_version_1(&unit))?,

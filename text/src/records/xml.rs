@@ -23,6 +23,8 @@ pub(super) struct Element {
     /// Without its namespace, as the attributes' names are.
     pub name: String,
     pub line: u64,
+    /// The root's is 1.
+    pub depth: usize,
     attributes: Vec<(String, String)>,
     children: Vec<Node>,
 }
@@ -50,6 +52,9 @@ impl Element {
         let piece = |node: &Node| match node {
             Node::Text(text) => text.clone(),
             Node::Element(code) => match code.name.as_str() {
+                _ if code.is_line_break() => "\n".into(),
+                // Trados keeps the text that a reviewer has deleted.
+                "mrk" if code.attribute("mtype") == Some("x-sdl-deleted") => String::new(),
                 "bpt" | "ept" | "it" | "ph" | "ut" => String::new(),
                 // XLIFF 2 spells a character so if XML forbids it.
                 "cp" => String::from_iter(
@@ -59,6 +64,11 @@ impl Element {
             },
         };
         self.children.iter().map(piece).collect()
+    }
+
+    fn is_line_break(&self) -> bool {
+        let kind = ["ctype", "subType", "type"].into_iter().find_map(|name| self.attribute(name));
+        matches!(kind, Some("lb" | "xlf:lb")) || self.name == "ph" && self.text().to_lowercase().starts_with("<br")
     }
 }
 
@@ -145,13 +155,13 @@ impl Xml {
         let broken = |line: u64, problem: &dyn Display| {
             Error::BadFile(format!("{}, line {line}: {problem}; mend the XML, or export it again as UTF-8", self.name))
         };
-        Ok(match self.reader.read_event_into(&mut self.buffer).map_err(|error| broken(line, &error))? {
+        Ok(match self.reader.read_event_into(&mut self.buffer).map_err(|error| broken(line, root_cause(&error)))? {
             Event::Start(_) if self.depth == MOST_DEPTH => {
                 return Err(broken(line, &format!("elements are nested deeper than the limit of {MOST_DEPTH}")));
             }
             Event::Start(tag) => {
                 self.depth += 1;
-                Token::Start(element(&tag, line).map_err(|error| broken(line, &error))?)
+                Token::Start(element(&tag, line, self.depth).map_err(|error| broken(line, root_cause(&error)))?)
             }
             Event::End(_) => {
                 self.depth = self.depth.saturating_sub(1);
@@ -173,7 +183,12 @@ impl Xml {
     }
 }
 
-fn element(tag: &BytesStart<'_>, line: u64) -> Result<Element, quick_xml::Error> {
+/// The parser's own messages give only the kind of a fault.
+fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a dyn Display {
+    error.source().map_or(error, root_cause)
+}
+
+fn element(tag: &BytesStart<'_>, line: u64, depth: usize) -> Result<Element, quick_xml::Error> {
     let mut attributes = Vec::new();
     for attribute in tag.attributes() {
         let attribute = attribute?;
@@ -181,7 +196,7 @@ fn element(tag: &BytesStart<'_>, line: u64) -> Result<Element, quick_xml::Error>
         let value = attribute.normalized_value(XmlVersion::Implicit1_0).unwrap_or(attribute.value.clone());
         attributes.push((attribute.key.local_name().into_inner().into(), value.into()));
     }
-    Ok(Element { name: tag.local_name().into_inner().into(), line, attributes, children: Vec::new() })
+    Ok(Element { name: tag.local_name().into_inner().into(), line, depth, attributes, children: Vec::new() })
 }
 
 /// Counts lines, and bounds what the parser holds at once.

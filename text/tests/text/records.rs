@@ -66,6 +66,8 @@ fn a_table_may_have_a_title_a_header_empty_rows_and_other_columns() {
         ("a.csv", rows.to_owned(), ""),
         ("a.csv", format!("Source text,Target text\n{rows}"), "en de"),
         ("a.csv", format!("My memory\nSaved on,Monday\n\nEnglish (US),German\n,\n{rows}"), "en de"),
+        ("a.csv", format!("English (United States),german_sentences\n{rows}"), ""),
+        ("a.csv", format!("source,target,source_lang,target_lang\n{}", rows.replace('\n', ",en,de\n")), ""),
         ("a.csv", format!("Quelle,Ziel\n{rows}"), "=Quelle ziel"),
         (
             "a.csv",
@@ -78,6 +80,13 @@ fn a_table_may_have_a_title_a_header_empty_rows_and_other_columns() {
     ] {
         assert_eq!(read(name, &text, words).unwrap(), PAIRS, "{text}");
     }
+    for header in ["Deutsch,English", "Tysk,English", "German (Germany),English (United States)"] {
+        assert_eq!(read("a.csv", format!("{header}\nJa,Yes"), "en de").unwrap(), PAIRS[1..], "{header}");
+    }
+    assert_eq!(read("a.tsv", "Yes\tJa\nSo soon?\tSo bald?\nOriginal text\tOriginal", "en de").unwrap().len(), 3);
+    let mixed = "src,tgt,src_lang,tgt_lang\nYes,Oui,en,fr\nYes,Ja,en,de";
+    assert_eq!(read("a.csv", mixed, "en de").unwrap(), [["", ""], PAIRS[1]]);
+    assert_refused(read("a.csv", mixed, "en it"), &["`en to de`, `en to fr`"]);
     assert_eq!(read("a.csv", "It,Es\nNo,Nein", "").unwrap().len(), 2);
     assert_refused(read("a.csv", "en,de,fr\na,b,c", ""), &["`en`, `de`, `fr`", "`columns`"]);
     assert_refused(read("a.csv", "fr,es\na,b", "en de"), &["`fr`, `es`", "by en and de"]);
@@ -92,6 +101,11 @@ fn a_stray_quotation_mark_joins_no_lines() {
         [["\"Go,\" he said.", "\"Geh\", sagte er."], ["\"One", "Eins"], ["Two\"", "Zwei"], ["\"Hi!\"", "\"Hallo!\""]];
     assert_eq!(read("a.tsv", lines.map(|line| line.join("\t")).join("\n"), "").unwrap(), lines);
 
+    for lines in [[["\"One", "Eins"], ["Two", "Zwei"], ["Three\"", "Drei"]], [["\"Go!\"", "Geh!"], PAIRS[1], PAIRS[1]]]
+    {
+        assert_eq!(read("a.tsv", lines.map(|line| line.join("\t")).join("\n"), "").unwrap(), lines);
+    }
+
     let folder = Folder::new();
     let records = Records::open(&named(&folder, "a.csv", "a,b\n\"c,d\ne,f\n\"g\",h\n"), &choice("")).unwrap();
     let lines = Vec::from_iter(records.map(|record| record.map(|it| it.line).map_err(|error| error.bad_line())));
@@ -103,6 +117,10 @@ fn json_fields_go_by_name_language_path_or_number() {
     let [[en, de], _] = PAIRS;
     for (record, words) in [
         (format!(r#"{{"id": "1", "translation": {{"de": "{de}", "en": "{en}"}}}}"#), "en"),
+        (format!(r#"{{"id": "1", "translation": {{"id": "{de}", "en": "{en}"}}}}"#), "en id"),
+        (format!(r#"{{"id": "1", "translation": {{"id": "{de}", "en": "{en}"}}}}"#), "=en id"),
+        (format!(r#"{{"translation": {{"ceb": "{de}", "en": "{en}"}}, "id": "1"}}"#), "en"),
+        (format!(r#"{{"src": "{en}", "output": "a system's", "ref": "{de}"}}"#), ""),
         (format!(r#"{{"target": "{de}", "source": "{en}", "source_id": "7"}}"#), ""),
         (format!(r#"{{"a": {{"b": "{en}"}}, "c": ["{de}"]}}"#), "=a.b c"),
         (format!(r#"{{"z": "{en}", "a": "{de}"}}"#), "=1 2"),
@@ -144,6 +162,11 @@ fn a_memorys_inline_codes_keep_their_text_and_lose_their_markup() {
           <target><mrk mtype="seg" mid="2">H.</mrk> <mrk mtype="seg" mid="1">G.</mrk></target></trans-unit></body></file></xliff>"#;
     assert_eq!(read("a.xlf", first, "").unwrap(), [["A b", "C"], ["", ""], ["E.", "G."], ["F.", "H."]]);
     assert_refused(read("a.xlf", first, "en fr"), &["`en to de`"]);
+    assert_eq!(read("a.xlf", first, "=target source").unwrap()[0], ["C", "A b"]);
+    let reviewed = r#"<xliff><file><group translate="no"><trans-unit><source>A</source><target>B</target></trans-unit></group>
+        <trans-unit><source>C<x ctype="lb"/>D</source><target>E<mrk mtype="x-sdl-deleted">F</mrk></target></trans-unit>
+        <trans-unit><source>G</source><target xml:lang="fr">H</target></trans-unit></file></xliff>"#;
+    assert_eq!(read("a.sdlxliff", reviewed, "en de").unwrap(), [["", ""], ["C D", "E"], ["", ""]]);
     let second = r#"<xliff version="2.1" srcLang="en" trgLang="de"><file><unit><originalData><data>x</data></originalData>
         <segment><source><pc id="1">A</pc></source><target>B<ph id="2"/></target></segment><ignorable><source> </source></ignorable>
         <segment><source>C</source></segment></unit></file></xliff>"#;
@@ -192,6 +215,9 @@ fn wmts_test_sets_come_with_all_their_references() {
             assert_refused(TestTexts::of_pairs(files, &[], &choice("")), &["languages", "cs"]);
         }
     }
+
+    let plain = named(&folder, "plain.json", "a\nc\n");
+    assert_eq!(lines(TestTexts::read(&[(Role::Translation, &plain)], &choice("")).unwrap()), expected[1..2]);
 
     let set = |tag: &str, documents: &[(&str, u32, &str)]| {
         let document = |(system, id, text): &(&str, u32, &str)| {
