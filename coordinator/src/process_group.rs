@@ -29,7 +29,7 @@ pub const WORKER_COMMAND: &str = "worker";
 
 const MAX_REPORT_BYTES: u64 = 256 << 20;
 /// The longest that [`ProcessGroup::next`] waits, so that its caller can look at the clock and at signals.
-const POLL: Duration = Duration::from_millis(20);
+pub const POLL: Duration = Duration::from_millis(20);
 /// How long a process has to exit, or to answer an order to leave.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -153,8 +153,12 @@ impl ProcessGroup {
 
     /// The next report, or `None` if none came for a moment. The error is the loss of a member, and comes once.
     pub fn next(&mut self) -> Result<Option<(usize, Report)>, Error> {
+        self.next_within(POLL)
+    }
+
+    pub fn next_within(&mut self, wait: Duration) -> Result<Option<(usize, Report)>, Error> {
         locked(&self.shared).watchdog.coordinator_is_busy = false;
-        let event = self.events.recv_timeout(POLL);
+        let event = self.events.recv_timeout(wait);
         locked(&self.shared).watchdog.coordinator_is_busy = true;
         match event {
             Ok((member, _)) if self.members[&member].is_gone => Ok(None),

@@ -3,9 +3,9 @@ use std::path::PathBuf;
 
 use lockstep_spec::setting::{
     BATCH_SIZE, BEAM_SIZE, CPU_INSTRUCTIONS, DECODE_BATCH_SIZE, DEVICE, EVAL_DEVICE, IDS, MAX_LENGTH, MICRO_BATCH_SIZE,
-    N_BEST, NORM, SHARE_GPUS, TARGET_LANG, THREADS, TIMEOUT, WORKERS,
+    MODEL, N_BEST, NORM, SHARE_GPUS, TARGET_LANG, THREADS, TIMEOUT, WORKERS,
 };
-use lockstep_spec::{Precision, Setting};
+use lockstep_spec::{Ensemble, Precision, Setting};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,6 +29,12 @@ pub enum Error {
 
     #[error("{} has no tokenizer, which would know its languages; leave out {TARGET_LANG}", model.display())]
     NoLanguageIds { model: PathBuf },
+
+    #[error("{} and {} cannot form an ensemble, since they differ in their {difference}", first.display(), other.display())]
+    UnlikeModels { first: PathBuf, other: PathBuf, difference: &'static str },
+
+    #[error("{MODEL} names {count} models, and an ensemble has at most {}; take fewer", Ensemble::MAX_MEMBERS)]
+    TooManyModels { count: usize },
 
     #[error("the model cannot translate: {0}; mend its generation_config.json")]
     GenerationSettings(String),
@@ -75,6 +81,11 @@ pub enum Error {
 impl Error {
     pub(crate) fn check_range(setting: Setting, value: usize, limits: RangeInclusive<usize>) -> Result<(), Self> {
         if limits.contains(&value) { Ok(()) } else { Err(Self::OutOfRange { setting, value, limits }) }
+    }
+
+    /// Whether the fault lies in one line alone, so that the others can still be answered.
+    pub fn is_of_one_line(&self) -> bool {
+        matches!(self, Self::NotANumber { .. }) || matches!(self, Self::Text(error) if error.bad_line().is_some())
     }
 
     /// Whether the caller's settings or files are at fault, rather than the model or the machine.

@@ -31,6 +31,7 @@ pub mod fallbacks;
 pub mod inspect;
 pub mod line_encoder;
 mod model;
+pub mod paragraph;
 pub mod profile;
 pub mod runners;
 mod scorer;
@@ -43,7 +44,7 @@ pub use backend::Backend;
 pub use devices::{DeviceChoice, DeviceOptions};
 pub use error::{Error, Workload};
 pub use lockstep_spec::{
-    DecodeOptions, Languages, PairScore, Precision, ScorerOptions, SearchRequest, TranslatorOptions,
+    DecodeOptions, Languages, PairScore, Precision, Sampling, ScorerOptions, SearchRequest, TranslatorOptions,
 };
 pub use model::Model;
 pub use scorer::Scorer;

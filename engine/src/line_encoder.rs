@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 
-use lockstep_spec::setting::MAX_LENGTH;
-use lockstep_text::{Line, Side, Vocabulary};
+use lockstep_spec::setting::{MAX_LENGTH, SPLIT_SENTENCES};
+use lockstep_text::{Line, Segmenter, Side, Vocabulary};
 
 use crate::Error;
+use crate::paragraph::Paragraph;
 
 /// A fault that may well be on every line is pointed out this often.
 const LINES_NAMED: u32 = 3;
@@ -20,12 +21,20 @@ pub struct LineEncoder {
     unknown_ids: [Option<u32>; 2],
     untagged_lines: Cell<u32>,
     unknown_lines: Cell<u32>,
+    has_seen_paragraph: Cell<bool>,
 }
 
 impl LineEncoder {
     pub fn new(vocabulary: Vocabulary, tag_ids: Vec<u32>) -> Self {
         let unknown_ids = Side::BOTH.map(|side| vocabulary.unknown_id(side));
-        Self { vocabulary, tag_ids, unknown_ids, untagged_lines: 0.into(), unknown_lines: 0.into() }
+        Self {
+            vocabulary,
+            tag_ids,
+            unknown_ids,
+            untagged_lines: 0.into(),
+            unknown_lines: 0.into(),
+            has_seen_paragraph: false.into(),
+        }
     }
 
     /// As [`Self::truncated`], for a line that the model is to translate.
@@ -33,6 +42,29 @@ impl LineEncoder {
         let ids = self.truncated(Side::Source, line, file, limit)?;
         self.check_tag(&ids, file, line.number);
         Ok(ids)
+    }
+
+    /// As [`Self::source`], for each sentence of the line.
+    pub fn split(&self, line: &Line, segmenter: &Segmenter, file: &str, limit: usize) -> Result<Paragraph, Error> {
+        let (texts, spacing) = segmenter.split(&line.text);
+        let last = texts.len().saturating_sub(1);
+        let encode = |(index, text)| {
+            self.source(&Line { number: line.number, text, cut: line.cut && index == last }, file, limit)
+        };
+        let sentences = texts.into_iter().enumerate().map(encode).collect::<Result<_, _>>()?;
+        Ok(Paragraph { line: line.number, sentences, spacing: Some(spacing) })
+    }
+
+    /// As [`Self::source`], with a warning for the first line that should have been split.
+    pub fn unsplit(&self, line: &Line, segmenter: &Segmenter, file: &str, limit: usize) -> Result<Paragraph, Error> {
+        if !self.has_seen_paragraph.get() && !self.vocabulary.is_ids() && segmenter.is_paragraph(&line.text) {
+            self.has_seen_paragraph.set(true);
+            tracing::warn!(
+                "{file} line {} has several sentences, and a model of single ones may leave some out; see {SPLIT_SENTENCES}",
+                line.number
+            );
+        }
+        Ok(Paragraph::whole(line.number, self.source(line, file, limit)?))
     }
 
     /// At most `limit` ids, the last of them EOS; none for a blank line.

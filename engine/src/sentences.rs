@@ -18,10 +18,16 @@ pub struct Translation {
     pub is_cut: bool,
 }
 
+impl Translation {
+    pub fn blank() -> Self {
+        Self { text: String::new(), ids: Vec::new(), score: 0.0, finished: true, is_cut: false }
+    }
+}
+
 /// At least one translation, best first. A blank source has no hypotheses, and gets a blank translation.
 pub fn translations(vocabulary: &Vocabulary, hypotheses: Vec<Hypothesis>, options: &DecodeOptions) -> Vec<Translation> {
     if hypotheses.is_empty() {
-        return vec![Translation { text: String::new(), ids: Vec::new(), score: 0.0, finished: true, is_cut: false }];
+        return vec![Translation::blank()];
     }
     let decode = |Hypothesis { ids, score, finished, is_cut }| Translation {
         text: vocabulary.decode(&ids),

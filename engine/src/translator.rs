@@ -1,10 +1,11 @@
 use lockstep_model::decode::beam::MAX_BEAM_SIZE;
 use lockstep_spec::setting::{BEAM_SIZE, DECODE_BATCH_SIZE, EXTRA_DECODE_LENGTH, MAX_LENGTH, N_BEST};
-use lockstep_spec::{LENGTH_LIMIT, TranslatorOptions};
+use lockstep_spec::{LENGTH_LIMIT, SourceOptions, TranslatorOptions};
 
 use crate::line_encoder::{LineEncoder, line};
+use crate::paragraph::Paragraph;
 use crate::runners::{SearchRunner, beam_search};
-use crate::sentences::{translations, warn_if_incomplete};
+use crate::sentences::warn_if_incomplete;
 use crate::{Backend, Error, Model, Translation};
 
 const INPUT: &str = "the input";
@@ -16,7 +17,7 @@ pub fn check_options(options: &TranslatorOptions) -> Result<(), Error> {
     Error::check_range(DECODE_BATCH_SIZE, options.batch_size, 1..=TranslatorOptions::MAX_BATCH_SIZE)?;
     Error::check_range(MAX_LENGTH, options.max_length, 2..=LENGTH_LIMIT)?;
     Error::check_range(EXTRA_DECODE_LENGTH, options.decode.extra_decode_length, 0..=LENGTH_LIMIT)?;
-    if options.n_best > beam_size {
+    if options.n_best > beam_size && options.decode.sampling.is_none() {
         return Err(Error::BeamTooNarrow { n_best: options.n_best, beam_size });
     }
     Ok(())
@@ -42,17 +43,23 @@ impl Model {
 impl Translator {
     /// For each sentence its translations, best first. There is at least one, which is blank for a blank sentence.
     pub fn translate(&mut self, sentences: &[impl AsRef<str>]) -> Result<Vec<Vec<Translation>>, Error> {
-        let TranslatorOptions { decode, n_best, max_length, .. } = self.options;
-        let mut sources = Vec::new();
+        let TranslatorOptions { decode, max_length, .. } = self.options;
+        let mut lines = Vec::new();
         for (number, sentence) in (1..).zip(sentences) {
-            sources.push(self.encoder.source(&line(number, sentence.as_ref()), INPUT, max_length)?);
+            lines.push(Paragraph::whole(
+                number,
+                self.encoder.source(&line(number, sentence.as_ref()), INPUT, max_length)?,
+            ));
         }
+        let sources =
+            Vec::from_iter(lines.iter().flat_map(|line| line.sources(&self.options, SourceOptions::default())));
+        let mut results = self.runner.translate(&sources)?.into_iter().map(Result::ok);
         let mut all = Vec::new();
-        for (line, hypotheses) in (1..).zip(self.runner.translate(&sources)?) {
-            let not_a_number = |_| Error::NotANumber { file: INPUT.into(), line, precision: decode.precision };
-            let mut found = translations(&self.encoder.vocabulary, hypotheses.map_err(not_a_number)?, &decode);
+        for paragraph @ &Paragraph { line, .. } in &lines {
+            let found = paragraph.translations(&mut results, &self.encoder.vocabulary, &self.options);
+            let found =
+                found.ok_or_else(|| Error::NotANumber { file: INPUT.into(), line, precision: decode.precision })?;
             warn_if_incomplete(&found[0], &decode, INPUT, line);
-            found.truncate(n_best);
             all.push(found);
         }
         Ok(all)

@@ -40,17 +40,17 @@ fn require_finite(model: &Model, name: &str, tensor: &Tensor, remedy: &'static s
     Err(Error::NotFinite { tensor: name.into(), model: model.folder().into(), remedy })
 }
 
-/// Streams the weights that `stored` calls for to a device whose plan is for `planned`.
+/// Streams a model's weights to the tensors that a device's plan has for them.
 ///
-/// That may have more tokens, whose rows start as the mean of the others, fewer layers, and other ranges, which are
+/// The plan may have more tokens, whose rows start as the mean of the others, fewer layers, and other ranges, which are
 /// left alone.
 pub fn stream_weights(
     device: &mut dyn Device,
-    planned: ModelSpec,
+    planned: Vec<weights::Tensor>,
     model: &Model,
     stored: ModelSpec,
 ) -> Result<(), Error> {
-    let ranges = weights::tensors(planned).into_iter().map(|tensor| (tensor.name, tensor.range));
+    let ranges = planned.into_iter().map(|tensor| (tensor.name, tensor.range));
     let ranges: HashMap<_, _> = ranges.collect();
     each_checked(model, stored, |name, tensor| {
         let Some(range) = ranges.get(&name) else { return Ok(()) };

@@ -11,7 +11,7 @@ use lockstep_engine::weights::checked_weights;
 use lockstep_graph::GRADIENTS;
 use lockstep_model::decode::beam::{BeamSearch, Hypothesis, Reserve};
 use lockstep_model::scoring::{PairScore, Scoring};
-use lockstep_spec::{DecodeOptions, ModelSpec, Precision};
+use lockstep_spec::{DecodeOptions, Ensemble, ModelSpec, Precision, Sampling, SearchRequest, Source, SourceOptions};
 use serde_json::Value;
 
 const SCORING: Scoring = Scoring { precision: Precision::Fp32, label_smoothing: 0.1, max_length: 24, capacity: 200 };
@@ -48,6 +48,10 @@ macro_rules! on_each_device {
 }
 
 on_each_device!(
+    samples_follow_the_models_distribution,
+    an_ensemble_of_a_model_with_itself_is_that_model,
+    an_ensemble_of_unlike_models_gives_the_mean_of_their_probabilities,
+    sentences_with_their_own_options_get_what_a_search_planned_for_them_gives,
     one_scorer_gives_the_golden_metrics_before_and_after_five_steps,
     the_loss_in_16_bits_follows_fp32,
     a_score_does_not_depend_on_its_batch,
@@ -100,6 +104,10 @@ fn search(settings: DecodeOptions) -> BeamSearch {
 }
 
 fn translate(translator: &mut SearchRunner, sources: &[Vec<u32>]) -> Vec<Vec<Hypothesis>> {
+    translate_each(translator, &Vec::from_iter(sources.iter().cloned().map(Source::from)))
+}
+
+fn translate_each(translator: &mut SearchRunner, sources: &[Source]) -> Vec<Vec<Hypothesis>> {
     translator.translate(sources).unwrap().into_iter().map(Result::unwrap).collect()
 }
 
@@ -244,5 +252,129 @@ fn a_scorer_has_room_for_neither_gradients_nor_all_logits(backend: Backend) {
     assert!(bytes < capacity * spec.vocab_size * size_of::<f32>() / 8, "{bytes}");
     for program in scoring.plan(spec, backend.target()).unwrap().programs {
         assert!(program.graph.values().filter_map(|(_, value)| value.place.as_ref()).all(|at| at.buffer != GRADIENTS));
+    }
+}
+
+/// The model's probability of each id after `prefix`, by the scorer.
+fn next_probabilities(scorer: &mut ScoringRunner, source: &[u32], prefix: &[u32], vocabulary: usize) -> Vec<f64> {
+    let pairs = Vec::from_iter((0..vocabulary as u32).map(|id| [source.to_vec(), [prefix, &[id]].concat()]));
+    normalized(scorer.score(&pairs).unwrap().iter().map(|score| score.log_probability.exp()).collect())
+}
+
+fn normalized(weights: Vec<f64>) -> Vec<f64> {
+    weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+}
+
+fn warped(probabilities: &[f64], Sampling { temperature, top_k, top_p, .. }: Sampling) -> Vec<f64> {
+    let keep = |all: Vec<f64>, is_kept: &dyn Fn(&[f64]) -> bool| {
+        let likelier = |own: f64| Vec::from_iter(all.iter().copied().filter(|&other| other > own));
+        normalized(all.iter().map(|&own| if is_kept(&likelier(own)) { own } else { 0.0 }).collect())
+    };
+    let heated = probabilities.iter().map(|p| p.powf(1.0 / f64::from(temperature))).collect();
+    let first = keep(heated, &|likelier| top_k == 0 || likelier.len() < top_k);
+    keep(first, &|likelier| likelier.iter().sum::<f64>() < top_p.into())
+}
+
+/// Pearson's test, with the rare ids pooled. A true distribution fails it about once in a thousand seeds.
+#[track_caller]
+fn assert_drawn_from(draws: &[u32], probabilities: &[f64]) {
+    assert!(draws.iter().all(|&id| probabilities[id as usize] > 0.0), "an id that was cut is drawn");
+    let cell =
+        |(id, p): (u32, &f64)| [draws.iter().filter(|&&drawn| drawn == id).count() as f64, p * draws.len() as f64];
+    let (mut cells, rare): (Vec<_>, Vec<_>) =
+        (0..).zip(probabilities).map(cell).partition(|[_, expected]| *expected >= 5.0);
+    let freedom = cells.len() as f64;
+    cells.push([0, 1].map(|side| rare.iter().map(|cell| cell[side]).sum()));
+    let statistic: f64 = cells.iter().map(|[found, expected]| (found - expected).powi(2) / expected.max(1.0)).sum();
+    assert!(freedom >= 2.0 && statistic < freedom + 4.5 * (2.0 * freedom).sqrt(), "{statistic} over {cells:?}");
+}
+
+fn samples_follow_the_models_distribution(backend: Backend) {
+    let ((spec, weights), source) = (model("beam"), &sentences("beam/cases.json", "sources")[0]);
+    let mut scorer = scorer("beam", SCORING, &backend);
+    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 600 };
+    for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (2.0, 6, 1.0), (3.0, 20, 0.7)] {
+        let sampling = Sampling { temperature, top_k, top_p, seed: 5 };
+        let request = SearchRequest {
+            sampling: Some(sampling),
+            min_length: Some(0),
+            max_decode_length: Some(2),
+            ..<_>::default()
+        };
+        let search = BeamSearch { max_sentences: 200, ..search(request.options(spec, None, None).unwrap().decode) };
+        let mut sampler = SearchRunner::new(spec, search, &backend).unwrap();
+        sampler.load_weights(&weights).unwrap();
+        let line =
+            |line| Source { ids: source.clone(), options: SourceOptions { place: [line, 0, 0], ..<_>::default() } };
+        let samples = translate_each(&mut sampler, &Vec::from_iter((0..count).map(line))).concat();
+
+        let first = next_probabilities(&mut scorer, source, &[], spec.vocab_size);
+        assert_drawn_from(&Vec::from_iter(samples.iter().map(|sample| sample.ids[0])), &warped(&first, sampling));
+        // Noise that was the same at both positions would tie the second id to the first.
+        let likeliest = (2..spec.vocab_size).max_by(|&a, &b| first[a].total_cmp(&first[b])).unwrap() as u32;
+        let after = Vec::from_iter(samples.iter().filter(|sample| sample.ids[0] == likeliest));
+        let second = next_probabilities(&mut scorer, source, &[likeliest], spec.vocab_size);
+        assert_drawn_from(&Vec::from_iter(after.iter().map(|sample| sample.ids[1])), &warped(&second, sampling));
+        let probability = first[likeliest as usize] * second[after[0].ids[1] as usize];
+        assert_close(after[0].score.into(), &probability.ln().into(), 1e-3);
+    }
+}
+
+fn ensemble(names: &[&str]) -> (Ensemble, Vec<Model>) {
+    let models = Vec::from_iter(names.iter().map(|name| Model::open(&golden(name)).unwrap()));
+    (Ensemble::new(models.iter().map(|model| model.spec().unwrap()).collect()), models)
+}
+
+fn an_ensemble_of_a_model_with_itself_is_that_model(backend: Backend) {
+    for (name, precision) in [("beam", Precision::Fp16), ("beam", Precision::Int8), ("pretrained/t5", Precision::Fp32)]
+    {
+        let [alone, thrice] = [1, 3].map(|count| {
+            let (ensemble, models) = ensemble(&vec![name; count]);
+            let search = search(DecodeOptions { precision, extra_decode_length: 1, ..DecodeOptions::default() });
+            let mut translator = SearchRunner::new(ensemble, search, &backend).unwrap();
+            translator.load_models(&models).unwrap();
+            translate(&mut translator, &[vec![5, 9, 1], vec![7, 1]])
+        });
+        assert_eq!(alone, thrice, "{name} in {precision}");
+    }
+}
+
+fn an_ensemble_of_unlike_models_gives_the_mean_of_their_probabilities(backend: Backend) {
+    let (names, source) = (["pretrained/t5", "pretrained/t5-gated", "pretrained/t5"], [5, 9, 1]);
+    let (ensemble, models) = ensemble(&names);
+    let vocabulary = ensemble.first().vocab_size;
+    let mut together = ScoringRunner::new(ensemble.clone(), SCORING, &backend).unwrap();
+    together.load_models(&models).unwrap();
+    let [one, other] =
+        [0, 1].map(|at| next_probabilities(&mut scorer(names[at], SCORING, &backend), &source, &[7], vocabulary));
+    for (id, found) in next_probabilities(&mut together, &source, &[7], vocabulary).into_iter().enumerate() {
+        assert_close(found, &((2.0 * one[id] + other[id]) / 3.0).into(), 1e-3);
+    }
+
+    let search = search(DecodeOptions { alpha: 0.0, extra_decode_length: 1, ..DecodeOptions::default() });
+    let mut translator = SearchRunner::new(ensemble, search, &backend).unwrap();
+    translator.load_models(&models).unwrap();
+    let best = translate(&mut translator, &[source.into()]).concat().swap_remove(0);
+    assert_close(together.score(&[[&source[..], &best.ids]]).unwrap()[0].log_probability, &best.score.into(), 1e-3);
+}
+
+fn sentences_with_their_own_options_get_what_a_search_planned_for_them_gives(backend: Backend) {
+    let ((spec, weights), sources) = (model("beam"), sentences("beam/cases.json", "sources"));
+    let translator = |beam_size, alpha| {
+        let search = search(DecodeOptions { beam_size, alpha, extra_decode_length: 3, ..DecodeOptions::default() });
+        let mut translator = SearchRunner::new(spec, search, &backend).unwrap();
+        translator.load_weights(&weights).unwrap();
+        translator
+    };
+    let asked = [(2, 0.0), (4, 2.0), (1, 0.6), (3, 0.6)];
+    let source = |(ids, (beam_size, alpha)): (&Vec<u32>, _)| Source {
+        ids: ids.clone(),
+        options: SourceOptions { beam_size: Some(beam_size), alpha: Some(alpha), ..<_>::default() },
+    };
+    let together = translate_each(&mut translator(4, 0.6), &Vec::from_iter(sources.iter().zip(asked).map(source)));
+    for (index, (beam_size, alpha)) in asked.into_iter().enumerate() {
+        let alone = translate(&mut translator(beam_size, alpha), &sources[index..=index]).concat();
+        assert!(alone.iter().map(|it| &it.ids).eq(together[index].iter().map(|it| &it.ids)));
+        assert_close(together[index][0].score.into(), &alone[0].score.into(), 1e-4);
     }
 }

@@ -19,7 +19,8 @@ pub fn run(flags: &EvalFlags, guard: Guard, mut cluster: Option<&mut Cluster>) -
             "evaluation needs --bleu-source FILE and --bleu-ref FILE, or --bleu-tsv or --bleu-corpus FILE; see `lockstep eval --help`"
         );
     }
-    config.model = models::folder_for_job(&flags.model, cluster.as_deref_mut())?;
+    config.others = models::folders_for_job(&flags.model, cluster.as_deref_mut())?;
+    config.model = config.others.remove(0);
     if cluster.is_none() {
         signals::listen(None)?;
     }
@@ -39,7 +40,8 @@ pub fn run(flags: &EvalFlags, guard: Guard, mut cluster: Option<&mut Cluster>) -
 
 fn config(flags: &EvalFlags, guard: Guard) -> EvalConfig {
     EvalConfig {
-        model: flags.model.clone(),
+        model: flags.model[0].clone(),
+        others: Vec::new(),
         scope: match (flags.watch, flags.all) {
             (true, _) => Scope::Watch,
             (false, true) => Scope::All,

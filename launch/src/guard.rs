@@ -30,7 +30,9 @@ pub fn check_outputs(command: &Command, guard: &Guard) -> Result<(), Error> {
         Command::Export(flags) => guard.check_model(&flags.output),
         // These ask the guard themselves, once their test sets or their description have named the files.
         Command::Eval(_) | Command::Download(_) => Ok(()),
-        Command::Inspect(_) | Command::Bleu(_) | Command::Doctor | Command::Completions { .. } => Ok(()),
+        Command::Serve(_) | Command::Inspect(_) | Command::Bleu(_) | Command::Doctor | Command::Completions { .. } => {
+            Ok(())
+        }
         Command::FlagReference | Command::Probe { .. } | Command::Worker { .. } => Ok(()),
     }
 }

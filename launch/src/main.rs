@@ -3,6 +3,7 @@
 
 mod average;
 mod bleu;
+mod bulk;
 mod demo;
 mod doctor;
 mod download;
@@ -20,9 +21,9 @@ mod profile;
 mod ranks;
 mod score;
 mod scratch;
+mod serve;
 mod signals;
 mod stalled;
-mod stream;
 mod synthetic;
 mod terminal;
 mod train;
@@ -38,6 +39,7 @@ use lockstep_coordinator::serve_worker;
 use lockstep_protocol::Timeout;
 use lockstep_spec::Setting;
 
+use bulk::BulkJob;
 use failure::Failure;
 use flags::Command;
 
@@ -58,12 +60,6 @@ fn run() -> Result<ExitCode, Failure> {
     let is_launched = matches!(launcher, Ok(Some(Launcher { size: 2.., .. })));
     let (command, shared, guard) = flags::parse(is_launched)?;
     guard::check_outputs(&command, &guard)?;
-    let shares_no_work = matches!(command, Command::Translate(_) | Command::Score(_));
-    if shares_no_work && matches!(launcher, Ok(Some(Launcher { rank: 0, size: 2.., .. }))) {
-        tracing::warn!(
-            "each rank works through all of its input; to share one input, leave out the launcher and pass --workers"
-        );
-    }
     match command {
         Command::Demo(flags) => return ranks::train(launcher?, flags, &shared, demo::run),
         Command::Train(flags) if flags.records.use_synthetic_data => {
@@ -71,14 +67,21 @@ fn run() -> Result<ExitCode, Failure> {
         }
         Command::Train(flags) => return ranks::train(launcher?, flags, &shared, train::run),
         Command::Eval(flags) => return ranks::evaluate(launcher?, flags, &shared, guard),
+        Command::Translate(flags) => {
+            let job = BulkJob::new(&flags.output, &flags.cluster, &flags.device, &shared);
+            return job.run(launcher.ok().flatten(), move |cluster| translate::run(&flags, cluster));
+        }
+        Command::Score(flags) => {
+            let job = BulkJob::new(&flags.output, &flags.cluster, &flags.device, &shared);
+            return job.run(launcher.ok().flatten(), move |cluster| score::run(&flags, cluster));
+        }
         // One rank prepares for all.
         Command::Prepare(_) if matches!(launcher, Ok(Some(Launcher { rank: 1.., .. }))) => {}
         Command::Prepare(flags) => prepare::run(&flags)?,
-        Command::Score(flags) => score::run(&flags)?,
+        Command::Serve(flags) => serve::run(&flags)?,
         Command::Average(flags) => average::run(&flags)?,
         Command::Export(flags) => export::run(&flags)?,
         Command::Inspect(flags) => inspect::run(&flags)?,
-        Command::Translate(flags) => translate::run(&flags)?,
         Command::Bleu(flags) => bleu::run(&flags)?,
         Command::Doctor => ranks::on_this_host(doctor::run)?,
         Command::Download(flags) => download::run(&flags, &guard)?,

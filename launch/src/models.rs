@@ -15,3 +15,7 @@ pub fn folder(model: &Path) -> Result<PathBuf, Failure> {
 pub fn folder_for_job(model: &Path, cluster: Option<&mut Cluster>) -> Result<PathBuf, Failure> {
     Cluster::while_idle(cluster, || folder(model))
 }
+
+pub fn folders_for_job(models: &[PathBuf], mut cluster: Option<&mut Cluster>) -> Result<Vec<PathBuf>, Failure> {
+    models.iter().map(|model| folder_for_job(model, cluster.as_deref_mut())).collect()
+}

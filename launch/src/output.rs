@@ -18,11 +18,17 @@ enum Sink {
 pub struct Output {
     name: String,
     sink: Sink,
+    /// The sink's file, if it is a regular one.
+    file: Option<File>,
 }
 
 impl Output {
     pub fn standard() -> Self {
-        Self { name: "standard output".into(), sink: Sink::Plain(Box::new(BufWriter::new(Stoppable(io::stdout())))) }
+        Self {
+            name: "standard output".into(),
+            sink: Sink::Plain(Box::new(BufWriter::new(Stoppable(io::stdout())))),
+            file: None,
+        }
     }
 
     /// Creates `path`, compressed if it ends in `.gz`. The path `-` is standard output.
@@ -30,12 +36,30 @@ impl Output {
         if path == Path::new("-") {
             return Ok(Self::standard());
         }
-        let file = open(path, File::options().write(true).truncate(true))?;
-        let sink = match path.extension() {
-            Some(extension) if extension == "gz" => Sink::Gzip(Box::new(GzEncoder::new(file, <_>::default()))),
-            _ => Sink::Plain(Box::new(BufWriter::new(file))),
+        Ok(Self::of(path, open(path, File::options().write(true).truncate(true))?))
+    }
+
+    /// Goes on after the first `bytes` of a plain file.
+    pub fn after(path: &Path, bytes: u64) -> Result<Self, Failure> {
+        let file = open(path, File::options().append(true))?;
+        file.set_len(bytes).map_err(|error| failure(&path.display().to_string(), &error))?;
+        Ok(Self::of(path, file))
+    }
+
+    fn of(path: &Path, file: File) -> Self {
+        let regular = file.try_clone().ok().filter(|_| path.is_file());
+        // Only a job that resumes asks for this lock.
+        drop(regular.as_ref().map(File::try_lock));
+        let sink = match is_gzip(path) {
+            true => Sink::Gzip(Box::new(GzEncoder::new(file, <_>::default()))),
+            false => Sink::Plain(Box::new(BufWriter::new(file))),
         };
-        Ok(Self { name: path.display().to_string(), sink })
+        Self { name: path.display().to_string(), sink, file: regular }
+    }
+
+    /// For a file that has been renamed to `path`.
+    pub fn named(self, path: &Path) -> Self {
+        Self { name: path.display().to_string(), ..self }
     }
 
     /// Refuses a `path` that [`Self::create`] would, and leaves its contents. While the result is kept, a named pipe's
@@ -54,12 +78,21 @@ impl Output {
         written.and_then(|()| writer.flush()).map_err(|error| failure(&self.name, &error))
     }
 
+    /// Makes the lines so far outlast a power cut.
+    pub fn sync(&self) -> Result<(), Failure> {
+        self.file.as_ref().map_or(Ok(()), File::sync_data).map_err(|error| failure(&self.name, &error))
+    }
+
     pub fn finish(self) -> Result<(), Failure> {
         match self.sink {
             Sink::Plain(_) => Ok(()),
             Sink::Gzip(writer) => writer.finish().map(drop).map_err(|error| failure(&self.name, &error)),
         }
     }
+}
+
+pub fn is_gzip(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "gz")
 }
 
 fn open(path: &Path, options: &mut OpenOptions) -> Result<File, Failure> {

@@ -39,7 +39,7 @@ pub fn evaluate(
     };
     // The job that trains in the same folder is another, even if its launcher cannot tell.
     launcher.job += " eval";
-    let folder = flags.output_dir.as_deref().unwrap_or(&flags.model);
+    let folder = flags.output_dir.as_deref().unwrap_or(&flags.model[0]);
     if hub::is_name(folder) {
         refuse!("ranks need a folder to meet in; pass --output-dir FOLDER");
     }
@@ -59,7 +59,7 @@ pub fn on_this_host<T>(command: impl FnOnce() -> T) -> T {
     command()
 }
 
-fn serve(
+pub fn serve(
     launcher: Launcher,
     folder: &Path,
     cluster: &ClusterFlags,

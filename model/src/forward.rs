@@ -6,6 +6,25 @@ use lockstep_spec::{Dropouts, ModelSpec};
 use crate::batch::{BATCH_TOKENS, LABELS, SENTENCES, SOURCE, Sentences, TARGET};
 use crate::transformer::{Logits, SelfAttention, Transformer};
 
+/// What a [`MicroBatch`](crate::batch::MicroBatch) feeds.
+pub struct Inputs {
+    pub source: Sentences,
+    pub target: Sentences,
+    pub labels: ValueId,
+    pub batch_tokens: ValueId,
+}
+
+impl Inputs {
+    pub fn declare(g: &mut Graph, capacity: usize) -> Self {
+        let sentences = g.live_rows(SENTENCES, capacity);
+        let [source, target] =
+            [SOURCE, TARGET].map(|side| Sentences::declare(g, side, sentences, capacity).with_dropout(g, side));
+        let labels = g.persistent(LABELS, DType::U32, g[target.ids].shape);
+        let batch_tokens = g.persistent(BATCH_TOKENS, DType::F32, Shape::SCALAR);
+        Self { source, target, labels, batch_tokens }
+    }
+}
+
 /// The results of the forward pass over one micro-batch.
 pub struct Forward {
     pub encoded: ValueId,
@@ -25,12 +44,7 @@ impl Forward {
         capacity: usize,
         max_length: usize,
     ) -> Self {
-        let sentences = g.live_rows(SENTENCES, capacity);
-        let [source, target] =
-            [SOURCE, TARGET].map(|side| Sentences::declare(g, side, sentences, capacity).with_dropout(g, side));
-        let labels = g.persistent(LABELS, DType::U32, g[target.ids].shape);
-        let batch_tokens = g.persistent(BATCH_TOKENS, DType::F32, Shape::SCALAR);
-
+        let Inputs { source, target, labels, batch_tokens } = Inputs::declare(g, capacity);
         let model = Transformer::new(g, spec, dropouts, max_length);
         let encoded = model.encode(g, source);
         let memory = model.cross_attention_key_values(g, encoded, source);

@@ -9,6 +9,7 @@
 mod batch;
 mod cost;
 pub mod decode;
+pub mod ensemble;
 mod forward;
 mod inference;
 pub mod optimizer;

@@ -5,8 +5,8 @@ use lockstep_spec::{ModelSpec, Positions};
 use crate::Feed;
 
 pub(crate) const POSITION_ENCODINGS: &str = "position_encodings";
-/// The buckets of relative positions, in the encoder and in the decoder.
-pub(crate) const BUCKETS: [&str; 2] = ["encoder.buckets", "decoder.buckets"];
+/// The buckets of relative positions, in the scope of the encoder and in that of the decoder.
+pub(crate) const BUCKETS: &str = "buckets";
 
 /// What to write once to a plan for sentences of up to `count` tokens.
 pub fn position_feed(spec: ModelSpec, count: usize) -> Feed {
@@ -20,8 +20,11 @@ pub fn position_feed(spec: ModelSpec, count: usize) -> Feed {
         let half = buckets / 2;
         let both_ways =
             |ahead: isize| bucket(ahead.unsigned_abs(), half, max_distance) + u32::from(ahead > 0) * half as u32;
-        feed.set(BUCKETS[0], distances.clone().map(both_ways));
-        feed.set(BUCKETS[1], distances.map(|ahead| bucket(ahead.min(0).unsigned_abs(), buckets, max_distance)));
+        feed.set(format!("encoder.{BUCKETS}"), distances.clone().map(both_ways));
+        feed.set(
+            format!("decoder.{BUCKETS}"),
+            distances.map(|ahead| bucket(ahead.min(0).unsigned_abs(), buckets, max_distance)),
+        );
     }
     feed
 }

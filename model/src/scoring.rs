@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
-use lockstep_graph::ops::Scores;
-use lockstep_graph::{Error, Plan, Target};
+use lockstep_graph::ops::{ScoreLogits, Scores};
+use lockstep_graph::{DType, Error, Graph, Plan, Target, ValueId};
 pub use lockstep_spec::PairScore;
-use lockstep_spec::{Dropouts, ModelSpec, Precision};
+use lockstep_spec::{Dropouts, Ensemble, ModelSpec, Precision};
 
 use crate::batch::{Feed, MicroBatch};
-use crate::forward::Forward;
+use crate::ensemble;
+use crate::forward::{Forward, Inputs};
 use crate::inference::inference_plan;
-use crate::weights;
+use crate::transformer::{SelfAttention, Transformer};
 
 pub const SCORE: &str = "score";
 
@@ -39,12 +40,41 @@ pub struct Scoring {
 }
 
 impl Scoring {
-    pub fn plan(&self, spec: ModelSpec, target: &dyn Target) -> Result<Plan, Error> {
-        let mut g = weights::parameter_layout(spec);
-        let forward =
-            Forward::build(&mut g, spec, Dropouts::default(), self.label_smoothing, self.max_tokens(), self.max_length);
-        g.keep(forward.scores, TOKEN_SCORES);
-        inference_plan(spec, self.precision, vec![(SCORE, g)], target)
+    pub fn plan(&self, models: impl Into<Ensemble>, target: &dyn Target) -> Result<Plan, Error> {
+        let ensemble = models.into();
+        let mut g = ensemble::parameter_layout(&ensemble);
+        let scores = match *ensemble.members() {
+            [spec] => {
+                Forward::build(
+                    &mut g,
+                    spec,
+                    Dropouts::default(),
+                    self.label_smoothing,
+                    self.max_tokens(),
+                    self.max_length,
+                )
+                .scores
+            }
+            _ => self.score_mixture(&mut g, &ensemble),
+        };
+        g.keep(scores, TOKEN_SCORES);
+        inference_plan(&ensemble, self.precision, vec![(SCORE, g)], target)
+    }
+
+    /// Unlike a lone model's, an ensemble's logits must exist for the whole batch.
+    fn score_mixture(&self, g: &mut Graph, ensemble: &Ensemble) -> ValueId {
+        let Inputs { source, target, labels, .. } = Inputs::declare(g, self.max_tokens());
+        let logits = ensemble::mean_logits(g, ensemble, |g, _, spec| {
+            let model = Transformer::new(g, spec, Dropouts::default(), self.max_length);
+            let encoded = model.encode(g, source);
+            let memory = model.cross_attention_key_values(g, encoded, source);
+            let decoded = model.decode(g, target, SelfAttention::Causal, &memory);
+            model.project(g, decoded)
+        });
+        let scores = g.temporary(DType::F32, g[logits].shape.rows.by(Scores::COLUMNS));
+        let vocabulary = ensemble.first().vocab_size;
+        g.push(ScoreLogits { logits, vocabulary, labels, smoothing: self.label_smoothing, scores });
+        scores
     }
 
     /// Cuts `pairs` into runs that each fit one batch.

@@ -20,9 +20,19 @@ pub(crate) fn with_norms(
     variant: Variant,
     normalizer: impl Fn(&str) -> Normalizer,
 ) -> Result<Graph, Error> {
+    with_norms_under(graph, "", variant, normalizer)
+}
+
+/// As [`with_norms`], for the scopes that start with `prefix`.
+pub(crate) fn with_norms_under(
+    graph: Graph,
+    prefix: &str,
+    variant: Variant,
+    normalizer: impl Fn(&str) -> Normalizer,
+) -> Result<Graph, Error> {
     let is_batch_norm = |scope: &str| match variant.norm {
         Norm::Layer | Norm::Rms => false,
-        Norm::Batch => scope.split('.').any(|part| part == ENCODER),
+        Norm::Batch => scope.starts_with(prefix) && scope.split('.').any(|part| part == ENCODER),
     };
     let epsilon = variant.conventions.batch_norm_epsilon;
     batch_norm(graph, epsilon, |scope| is_batch_norm(scope).then(|| normalizer(scope)))

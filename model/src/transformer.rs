@@ -58,7 +58,8 @@ impl Transformer {
         let embedding = g.parameter(EMBEDDING, Role::Embedding, &[spec.vocab_size, spec.hidden_size]);
         let is_learned = matches!(spec.variant.conventions.positions, Positions::Learned { .. });
         let shape = Shape::fixed(max_length, spec.hidden_size);
-        let position_encodings = (!is_learned).then(|| g.persistent(POSITION_ENCODINGS, DType::F32, shape));
+        let position_encodings =
+            (!is_learned).then(|| g.persistent(&g.scoped_name(POSITION_ENCODINGS), DType::F32, shape));
         Self { spec, dropouts, max_length, embedding, position_encodings }
     }
 
@@ -68,7 +69,7 @@ impl Transformer {
             let own_embedding = |size| g.parameter(EMBEDDING, Role::Embedding, &[size, self.spec.hidden_size]);
             let embedding = self.spec.variant.source_vocab_size.map_or(self.embedding, own_embedding);
             let mut x = self.embed(g, embedding, source);
-            let scores = self.self_attention_scores(g, BUCKETS[0]);
+            let scores = self.self_attention_scores(g);
             for layer in 0..self.spec.encoder_layers {
                 g.scoped(&format!("layers.{layer}"), |g| {
                     x = self.residual(g, "self_attention", x, source, |g, x| {
@@ -96,7 +97,7 @@ impl Transformer {
     pub fn decode(&self, g: &mut Graph, target: Sentences, kind: SelfAttention<'_>, memory: &Memory) -> ValueId {
         g.scoped("decoder", |g| {
             let mut x = self.embed(g, self.embedding, target);
-            let scores = self.self_attention_scores(g, BUCKETS[1]);
+            let scores = self.self_attention_scores(g);
             for (layer, &key_value) in memory.key_values.iter().enumerate() {
                 g.scoped(&format!("layers.{layer}"), |g| {
                     x = self.residual(g, "self_attention", x, target, |g, x| {
@@ -127,6 +128,14 @@ impl Transformer {
         Logits { weight: own.unwrap_or(self.embedding), bias }
     }
 
+    /// Projects `decoded` onto the vocabulary: `[tokens, vocabulary]`, with padding. It has no gradient.
+    pub fn project(&self, g: &mut Graph, decoded: ValueId) -> ValueId {
+        let Logits { weight, bias } = self.logits(g);
+        let weight = g.padded(weight);
+        let bias = bias.map(|bias| g.padded_bias(bias));
+        g.scoped("logits", |g| g.linear(decoded, weight, bias))
+    }
+
     /// Ids `[tokens, 1]` become `[tokens, width]`.
     fn embed(&self, g: &mut Graph, embedding: ValueId, rows: Sentences) -> ValueId {
         let conventions = self.spec.variant.conventions;
@@ -155,13 +164,13 @@ impl Transformer {
     }
 
     /// All layers of a stack share its relative bias.
-    fn self_attention_scores(&self, g: &mut Graph, buckets_name: &str) -> AttentionScores {
+    fn self_attention_scores(&self, g: &mut Graph) -> AttentionScores {
         let conventions = self.spec.variant.conventions;
         let mut scores = AttentionScores { relative: None, scaled: conventions.scale_attention };
         if let Positions::Relative { buckets, max_distance } = conventions.positions {
             scores.relative = Some(RelativeBias {
                 table: g.parameter("relative_bias.weight", Role::Positions, &[buckets, self.spec.num_heads]),
-                buckets: g.persistent(buckets_name, DType::U32, Shape::fixed(1, 2 * max_distance + 1)),
+                buckets: g.persistent(&g.scoped_name(BUCKETS), DType::U32, Shape::fixed(1, 2 * max_distance + 1)),
             });
         }
         scores

@@ -4,12 +4,11 @@ use std::f64::consts::TAU;
 
 pub use lockstep_graph::Tensor;
 use lockstep_graph::dropout::mix;
-use lockstep_graph::passes::{Normalizer, Purpose, declare_adapters};
+use lockstep_graph::passes::declare_adapters;
 use lockstep_graph::{Compact, Graph, Parameter, Role};
-use lockstep_spec::{Dropouts, ModelSpec, Recipe};
+use lockstep_spec::{ModelSpec, Recipe};
 
-use crate::forward::Forward;
-use crate::techniques::{quantizer, with_norms};
+use crate::ensemble;
 pub use crate::transformer::EMBEDDING;
 
 /// The program of every plan that must run once after all the weights have been written.
@@ -22,13 +21,7 @@ pub fn tensors(spec: ModelSpec) -> Vec<Tensor> {
 
 /// What each of a model's programs starts from: its weights, then its norms' statistics, then its ranges.
 pub fn parameter_layout(spec: ModelSpec) -> Graph {
-    let mut graph = Graph::default();
-    Forward::build(&mut graph, spec, Dropouts::default(), 0.0, 1, 1);
-    let mut graph = with_norms(graph, spec.variant, |_| Normalizer::Moving).expect("the model's graph is sound");
-    if let Some(quantizer) = quantizer(spec.variant, Purpose::FakeQuantization) {
-        quantizer.declare_ranges(&mut graph);
-    }
-    graph.parameters_only()
+    ensemble::parameter_layout(&spec.into())
 }
 
 /// What a training step's programs start from: [`parameter_layout`], then any adapters. What is frozen has no gradient.

@@ -1,14 +1,16 @@
 //! What evaluators are asked, and what they answer.
 
+use std::cmp::Reverse;
+
 use lockstep_spec::{
-    Hypothesis, ModelSpec, PairScore, Place, Processor, ScorerOptions, SearchProfile, TranslatorOptions,
+    Ensemble, Hypothesis, PairScore, Place, Processor, ScorerOptions, SearchProfile, Source, TranslatorOptions,
 };
 use serde::{Deserialize, Serialize};
 
 /// All that decides an evaluator's plans. They serve any weights of these sizes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct EvaluatorSetup {
-    pub spec: ModelSpec,
+    pub ensemble: Ensemble,
     pub processor: Processor,
     pub place: Place,
     /// Set if there will be sentences to translate.
@@ -28,10 +30,10 @@ impl EvaluatorSetup {
 /// Every sentence ends in EOS, or is empty and gets an empty answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Task {
-    Translate(Vec<Vec<u32>>),
+    Translate(Vec<Source>),
     Score(Vec<[Vec<u32>; 2]>),
     /// One batch of sources, none of them empty. It gets a single answer.
-    Profile(Vec<Vec<u32>>),
+    Profile(Vec<Source>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,10 +47,35 @@ pub enum Answer {
 }
 
 impl Task {
+    /// The indices of the sentences or pairs that an evaluator takes at once, longest first, so that all finish at about
+    /// the same time. The task comes in `blocks` of these lengths, and each is sorted by itself. So a block is batched
+    /// alike whatever goes with it, and however many `evaluators` there are.
+    pub fn shards(&self, blocks: &[usize], batch_size: usize, evaluators: usize) -> Vec<Vec<usize>> {
+        // A GPU can start one batch while the last is read.
+        const MOST_BATCHES: usize = 4;
+        let sizes = self.sizes();
+        let batches = match self {
+            Self::Translate(_) => (sizes.len() / batch_size / (4 * evaluators)).clamp(1, MOST_BATCHES),
+            Self::Score(_) => MOST_BATCHES,
+            Self::Profile(_) => 1,
+        };
+        let mut indices = 0..sizes.len();
+        let mut shards = Vec::new();
+        for &length in blocks {
+            let mut order = Vec::from_iter(indices.by_ref().take(length));
+            order.sort_by_key(|&index| (sizes[index] == 0, sizes[index]));
+            shards.extend(order.chunks(batch_size * batches).map(<[usize]>::to_vec));
+        }
+        shards.sort_by_key(|shard| Reverse(shard.iter().map(|&index| sizes[index]).max()));
+        shards
+    }
+
     /// The tokens of each sentence or pair.
     pub fn sizes(&self) -> Vec<usize> {
         match self {
-            Self::Translate(sources) | Self::Profile(sources) => sources.iter().map(Vec::len).collect(),
+            Self::Translate(sources) | Self::Profile(sources) => {
+                sources.iter().map(|source| source.ids.len()).collect()
+            }
             Self::Score(pairs) => pairs.iter().map(|[source, target]| source.len() + target.len()).collect(),
         }
     }

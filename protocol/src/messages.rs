@@ -80,8 +80,8 @@ pub enum Order {
     Decided(Option<Ending>),
     /// Become an evaluator.
     Evaluate(Box<EvaluatorSetup>),
-    /// Take the weights of this model.
-    Load(PathBuf),
+    /// Take the weights of these models, one for each member.
+    Load(Vec<PathBuf>),
     Do(Task),
     /// Agree with the others on a last step, save it and end.
     Stop,

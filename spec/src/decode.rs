@@ -22,6 +22,53 @@ pub struct DecodeOptions {
     /// Without these, the search is the Model Garden's.
     #[serde(default, skip_serializing_if = "is_default")]
     pub transformers: Option<TransformersRules>,
+    /// Goes with the rules of a greedy search, and draws each id where that takes the likeliest.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sampling: Option<Sampling>,
+}
+
+/// The temperature applies first, then top-k, then top-p, as in transformers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub temperature: f32,
+    /// 0 keeps all ids.
+    pub top_k: usize,
+    /// Keeps the fewest ids that have this much of the probability.
+    pub top_p: f32,
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 1.0, top_k: 0, top_p: 1.0, seed: 1 }
+    }
+}
+
+/// A sentence to translate.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Source {
+    /// They end in EOS, or are none for a blank line.
+    pub ids: Vec<u32>,
+    pub options: SourceOptions,
+}
+
+/// What may differ among the sentences of one batch. What is `None` is as it was planned.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct SourceOptions {
+    /// At most the planned one.
+    pub beam_size: Option<usize>,
+    pub n_best: Option<usize>,
+    pub alpha: Option<f32>,
+    /// In place of [`TransformersRules::forced_bos`], which must be set.
+    pub language_id: Option<u32>,
+    /// The line, the sentence within it and the sample's number. With the seed, they decide the noise.
+    pub place: [u64; 3],
+}
+
+impl From<Vec<u32>> for Source {
+    fn from(ids: Vec<u32>) -> Self {
+        Self { ids, options: SourceOptions::default() }
+    }
 }
 
 /// The search of Hugging Face's transformers. With one beam, early stopping and an `alpha` of 0 it is greedy.
@@ -67,6 +114,7 @@ impl Default for DecodeOptions {
             max_decode_length: None,
             no_repeat_ngram_size: 0,
             transformers: None,
+            sampling: None,
         }
     }
 }
@@ -74,7 +122,7 @@ impl Default for DecodeOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TranslatorOptions {
     pub decode: DecodeOptions,
-    /// The most translations of a sentence.
+    /// The most translations of a sentence, or the samples to draw.
     pub n_best: usize,
     /// The most sentences searched at once. It changes speed and memory, not the result.
     pub batch_size: usize,

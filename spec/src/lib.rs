@@ -5,6 +5,7 @@
 
 pub mod config_file;
 mod decode;
+mod ensemble;
 mod hardware;
 mod imported;
 pub mod layers;
@@ -18,8 +19,10 @@ pub mod setting;
 mod variant;
 
 pub use decode::{
-    DecodeOptions, EarlyStopping, Hypothesis, PairScore, ScorerOptions, TransformersRules, TranslatorOptions,
+    DecodeOptions, EarlyStopping, Hypothesis, PairScore, Sampling, ScorerOptions, Source, SourceOptions,
+    TransformersRules, TranslatorOptions,
 };
+pub use ensemble::Ensemble;
 pub use hardware::{CudaChoices, DeviceInfo, Gpu, Hardware, Host, Place, Processor};
 pub use imported::{Family, FileBytes, Imported, Languages, OwnTokenizer, TokenizerFiles};
 pub use model::{ModelSpec, Outline};

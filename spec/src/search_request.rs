@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    DecodeOptions, EarlyStopping, Imported, LENGTH_LIMIT, ModelSpec, Precision, TransformersRules, TranslatorOptions,
+    DecodeOptions, EarlyStopping, Imported, LENGTH_LIMIT, ModelSpec, Precision, Sampling, TransformersRules,
+    TranslatorOptions,
 };
 
 /// For an imported model with no limit of its own. Such models were trained on up to this many tokens.
@@ -34,6 +35,7 @@ pub struct SearchRequest {
     pub no_repeat_ngram_size: Option<usize>,
     /// Takes the likeliest id at each step, and ends at the first EOS.
     pub greedy: bool,
+    pub sampling: Option<Sampling>,
     pub precision: Precision,
     pub n_best: usize,
     pub batch_size: usize,
@@ -51,6 +53,7 @@ impl Default for SearchRequest {
             max_decode_length: None,
             no_repeat_ngram_size: None,
             greedy: false,
+            sampling: None,
             precision: decode.precision,
             n_best,
             batch_size,
@@ -81,7 +84,8 @@ impl SearchRequest {
         if let Some(rules) = &mut decode.transformers {
             rules.forced_bos = language_id.or(rules.forced_bos);
         }
-        if self.greedy || imported.is_some() && decode.beam_size == 1 {
+        decode.sampling = self.sampling;
+        if self.greedy || self.sampling.is_some() || imported.is_some() && decode.beam_size == 1 {
             let own = TransformersRules { bans_padding: decode.min_length > 0, ..TransformersRules::default() };
             let rules = decode.transformers.unwrap_or(own);
             let renormalizes = imported.is_some();

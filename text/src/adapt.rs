@@ -66,7 +66,25 @@ impl Vocabulary {
 
     /// The id that every translation starts with, in a model that marks its target's language so.
     pub fn target_language_id(&self) -> Option<u32> {
-        self.pretrained()?.target_language_id()
+        self.target_language_id_in(&Languages::default())
+    }
+
+    /// As [`Self::target_language_id`], with `languages` over its own.
+    pub fn target_language_id_in(&self, languages: &Languages) -> Option<u32> {
+        let own = self.pretrained()?;
+        own.target_language_id(&languages.over(&own.stored.languages))
+    }
+
+    /// As [`Self::encode`] after [`Self::with_languages`], but without remaking the tokenizer.
+    pub fn encode_in(&self, languages: &Languages, text: &str, file: &str, line: u64) -> Result<Vec<u32>, Error> {
+        let Some(own) = self.pretrained() else { return self.encode(text, file, line) };
+        let ids = own.encode(0, text, &languages.over(&own.stored.languages));
+        ids.map_err(|problem| Error::BadLine { file: file.into(), line, problem })
+    }
+
+    /// The codes among which the language of `side` can be chosen, if it knows of any.
+    pub fn language_codes(&self, side: Side) -> Vec<String> {
+        self.pretrained().map(|own| own.language_codes(side as usize)).unwrap_or_default()
     }
 
     /// Whether it came with a Hugging Face model.

@@ -111,8 +111,9 @@ impl Corpus {
         Ok(())
     }
 
-    /// Reads the file and not the map, where a file that has shrunk would raise SIGBUS.
-    fn checksum_of_file(&self) -> io::Result<String> {
+    /// Reads the file and not the map, whose pages would count as the process's memory, and which raises SIGBUS if the
+    /// file has shrunk.
+    pub(crate) fn checksum_of_file(&self) -> io::Result<String> {
         let mut file = BufReader::with_capacity(BUFFER_BYTES, &self.file);
         let mut hasher = Xxh3Default::new();
         file.rewind()?;

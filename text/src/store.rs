@@ -188,7 +188,7 @@ impl StoreWriter {
             digest: raw.digest(),
             pairs: raw.pairs(),
             vocab_size: vocabulary.size(),
-            corpus_xxh3_128: checksum(corpus.bytes()),
+            corpus_xxh3_128: corpus.checksum_of_file().map_err(Error::reading(&file))?,
             tokenizer_xxh3_128: tokenizer.map(|json| checksum(json.as_bytes())),
             provenance,
             report,

@@ -204,7 +204,7 @@ impl Vocabulary {
             Kind::Ids => return ids::parse(text, self.sizes[side as usize], self.special, file, line),
             Kind::Pretrained(pretrained) => {
                 let bad = |problem| Error::BadLine { file: file.into(), line, problem };
-                return pretrained.encode(side as usize, text).map_err(bad);
+                return pretrained.encode(side as usize, text, &pretrained.stored.languages).map_err(bad);
             }
             Kind::Tokenizer(tokenizer) => {
                 tokenize(tokenizer, self.special, text).map_err(|problem| problem.to_string())

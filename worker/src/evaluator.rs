@@ -4,7 +4,7 @@ use lockstep_checkpoint::Model;
 use lockstep_engine::runners::{ScoringRunner, SearchRunner, beam_search, scoring};
 use lockstep_engine::{Backend, fallbacks};
 use lockstep_protocol::{Answer, EvaluatorSetup, Task};
-use lockstep_spec::Processor;
+use lockstep_spec::{Ensemble, Processor};
 
 use crate::Error;
 
@@ -20,12 +20,17 @@ impl Evaluator {
         let mut evaluator = Self { setup: setup.clone(), search: None, scoring: None };
         let processor = &mut evaluator.setup.processor;
         if let Some(options) = setup.translator {
-            let runner = SearchRunner::new(setup.spec, beam_search(options), &Backend::new(processor, &setup.place)?)?;
+            let runner = SearchRunner::new(
+                setup.ensemble.clone(),
+                beam_search(options),
+                &Backend::new(processor, &setup.place)?,
+            )?;
             *processor = fallbacks::adopt(processor, runner.fallbacks());
             evaluator.search = Some(runner);
         }
         if let Some(options) = setup.scorer {
-            let runner = ScoringRunner::new(setup.spec, scoring(options), &Backend::new(processor, &setup.place)?)?;
+            let runner =
+                ScoringRunner::new(setup.ensemble.clone(), scoring(options), &Backend::new(processor, &setup.place)?)?;
             *processor = fallbacks::adopt(processor, runner.fallbacks());
             evaluator.scoring = Some(runner);
         }
@@ -42,28 +47,31 @@ impl Evaluator {
         let backend = Backend::new(&setup.processor, &setup.place)?;
         let mut bytes = 0;
         if let Some(options) = setup.translator {
-            bytes += SearchRunner::arena_bytes(setup.spec, beam_search(options), &backend)?;
+            bytes += SearchRunner::arena_bytes(setup.ensemble.clone(), beam_search(options), &backend)?;
         }
         if let Some(options) = setup.scorer {
-            bytes += ScoringRunner::arena_bytes(setup.spec, scoring(options), &backend)?;
+            bytes += ScoringRunner::arena_bytes(setup.ensemble.clone(), scoring(options), &backend)?;
         }
         Ok(bytes)
     }
 
-    pub fn load(&mut self, model: &Model) -> Result<(), Error> {
+    /// Takes a model for each member.
+    pub fn load(&mut self, models: &[Model]) -> Result<(), Error> {
         // A run's checkpoints gain their quantization ranges once, and only then are the plans made anew.
-        let spec = self.setup.spec.with_quantization(model.spec()?.variant.quantization);
-        if spec != self.setup.spec {
+        let quantization = models[0].spec()?.variant.quantization;
+        let members = self.setup.ensemble.members().iter().map(|member| member.with_quantization(quantization));
+        let ensemble = Ensemble::new(members.collect());
+        if ensemble != self.setup.ensemble {
             // The device may not have room for both the old plans and the new.
             self.search = None;
             self.scoring = None;
-            *self = Self::new(&EvaluatorSetup { spec, ..self.setup.clone() })?;
+            *self = Self::new(&EvaluatorSetup { ensemble, ..self.setup.clone() })?;
         }
         if let Some(runner) = &mut self.search {
-            runner.load_model(model)?;
+            runner.load_models(models)?;
         }
         if let Some(runner) = &mut self.scoring {
-            runner.load_model(model)?;
+            runner.load_models(models)?;
         }
         Ok(())
     }

@@ -89,8 +89,8 @@ impl Worker<'_> {
                 *role = Role::Evaluator(Box::new(evaluator));
                 Ok(Report::Done(Vec::new()))
             }
-            (Order::Load(folder), Role::Evaluator(evaluator)) => {
-                evaluator.load(&Model::open(&folder)?)?;
+            (Order::Load(folders), Role::Evaluator(evaluator)) => {
+                evaluator.load(&folders.iter().map(|folder| Model::open(folder)).collect::<Result<Vec<_>, _>>()?)?;
                 self.link.reporter.send(&Report::Loaded(evaluator.processor().clone()));
                 Ok(Report::Done(Vec::new()))
             }

@@ -65,7 +65,8 @@ pub fn with_update_state(progress: Progress, state: &UpdateState) -> Progress {
 fn read_start(device: &mut dyn Device, job: &Job, optimizer: &Optimizer) -> Result<Tensors, Error> {
     let spec = job.spec.model;
     let seed = job.spec.recipe.seed;
-    let mut write_weights = |model: &Model| stream_weights(device, spec, model, model.spec()?);
+    let mut write_weights =
+        |model: &Model| stream_weights(device, lockstep_model::weights::tensors(spec), model, model.spec()?);
     match &job.start {
         Start::RandomWeights => write_initial_weights(device, spec, seed)?,
         Start::Model(folder) => {

@@ -94,6 +94,18 @@ fn config(imported: &Imported, spec: ModelSpec, language_id: Option<u32>) -> Map
     if source_size != target_size || config.contains_key("decoder_vocab_size") {
         config.insert("decoder_vocab_size".into(), target_size.into());
     }
+    // A student has fewer layers than the model that it came from.
+    let depth_keys = if config.contains_key("encoder_layers") {
+        ["encoder_layers", "decoder_layers"]
+    } else {
+        ["num_layers", "num_decoder_layers"]
+    };
+    let depth = |side: usize| config.get(depth_keys[side]).and_then(Value::as_u64);
+    let depths = [spec.encoder_layers as u64, spec.decoder_layers as u64];
+    if [depth(0), depth(1).or(depth(0))] != depths.map(Some) {
+        config.extend(depth_keys.map(String::from).into_iter().zip(depths.map(Value::from)));
+        config.entry("num_hidden_layers").and_modify(|layers| *layers = depths[0].into());
+    }
     let float = || Some(Value::from("float32"));
     for (key, value) in [("dtype", float()), ("torch_dtype", float()), (FORCED_BOS, language_id.map(Value::from))] {
         if let Some((place, value)) = config.get_mut(key).filter(|old| !old.is_null()).zip(value) {

@@ -1,20 +1,20 @@
 //! Evaluation workers that share each task. One that dies is replaced, and its sentences are done again.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
+use lockstep_checkpoint::Model;
 use lockstep_protocol::{Answer, Blame, EvaluatorSetup, Order, Report, Task, Timeout};
 use lockstep_spec::Processor;
 
-use crate::process_group::ProcessGroup;
+use crate::process_group::{POLL, ProcessGroup};
 use crate::{Error, INTERRUPTS};
 
 /// Evaluators may be replaced this often without one of them finishing a shard of a task.
 const MAX_REPLACEMENTS: u32 = 3;
-/// A shard is a few batches, so that a GPU can start one while the last is read.
-const BATCHES_IN_A_SHARD: usize = 4;
 
 /// The indices of some of a task's sentences.
 type Shard = Vec<usize>;
@@ -22,11 +22,13 @@ type Shard = Vec<usize>;
 pub struct Evaluators<'a> {
     group: Group<'a>,
     slots: Vec<Slot>,
-    model: Option<PathBuf>,
+    /// A folder for each member, or none.
+    models: Vec<PathBuf>,
     /// The shards of the current task that no evaluator has been given.
     shards: VecDeque<Shard>,
     replacements: u32,
     cancelled: Arc<AtomicBool>,
+    heeds_signals: bool,
 }
 
 enum Group<'a> {
@@ -55,15 +57,25 @@ impl<'a> Evaluators<'a> {
             Some(group) => Group::Launched(group),
             None => Group::Own(Box::new(ProcessGroup::new(timeout)?)),
         };
+        Self::start_in(group, setups, true)
+    }
+
+    /// For a server, which finishes its requests after a signal that reached its workers too.
+    pub fn start_ignoring_signals(setups: Vec<EvaluatorSetup>, timeout: Timeout) -> Result<Self, Error> {
+        Self::start_in(Group::Own(Box::new(ProcessGroup::new(timeout)?)), setups, false)
+    }
+
+    fn start_in(group: Group<'a>, setups: Vec<EvaluatorSetup>, heeds_signals: bool) -> Result<Self, Error> {
         let slots =
             setups.into_iter().enumerate().map(|(member, setup)| Slot { setup, member, pending: VecDeque::new() });
         let mut evaluators = Self {
             group,
             slots: slots.collect(),
-            model: None,
+            models: Vec::new(),
             shards: VecDeque::new(),
             replacements: 0,
             cancelled: Arc::default(),
+            heeds_signals,
         };
         for slot in 0..evaluators.slots.len() {
             evaluators.fill(slot)?;
@@ -78,27 +90,22 @@ impl<'a> Evaluators<'a> {
     }
 
     /// After an error, another model can still be loaded.
-    pub fn load(&mut self, model: &Path) -> Result<(), Error> {
-        self.model = Some(model.into());
+    pub fn load(&mut self, models: &[Model]) -> Result<(), Error> {
+        self.models = models.iter().map(|model| model.folder().into()).collect();
         for slot in 0..self.slots.len() {
-            self.send(slot, &Order::Load(model.into()), Shard::new());
+            self.send(slot, &Order::Load(self.models.clone()), Shard::new());
         }
-        self.load_as_agreed().inspect_err(|_| self.model = None)
+        self.load_as_agreed().inspect_err(|_| self.models.clear())
     }
 
     /// The sentences are batched alike however many evaluators there are, so the answers are the same too.
     pub fn answer(&mut self, task: &Task) -> Result<Vec<Answer>, Error> {
-        let sizes = task.sizes();
-        let mut order = Vec::from_iter(0..sizes.len());
-        order.sort_by_key(|&index| (sizes[index] == 0, sizes[index]));
-        let batch_size = self.slots[0].setup.batch_size();
-        let batches = match task {
-            Task::Translate(_) => (order.len() / batch_size / (4 * self.slots.len())).clamp(1, BATCHES_IN_A_SHARD),
-            Task::Score(_) => BATCHES_IN_A_SHARD,
-            Task::Profile(_) => 1,
-        };
-        // The longest go first, so that all evaluators finish at about the same time.
-        self.shards = order.chunks(batch_size * batches).rev().map(<[usize]>::to_vec).collect();
+        self.answer_in_blocks(task, &[task.sizes().len()])
+    }
+
+    /// See [`Task::shards`].
+    pub fn answer_in_blocks(&mut self, task: &Task, blocks: &[usize]) -> Result<Vec<Answer>, Error> {
+        self.shards = task.shards(blocks, self.slots[0].setup.batch_size(), self.slots.len()).into();
         let mut answers = self.await_answers(Some(task))?;
         answers.sort_by_key(|&(index, _)| index);
         Ok(answers.into_iter().map(|(_, answer)| answer).collect())
@@ -107,13 +114,18 @@ impl<'a> Evaluators<'a> {
     /// Waits a moment between models. It replaces an evaluator that has died, and fails on a request to stop.
     pub fn poll(&mut self) -> Result<(), Error> {
         // The model may have been pruned by now, so a replacement must not ask for it.
-        self.model = None;
+        self.models.clear();
         self.wait_a_moment()
     }
 
     /// As [`Self::poll`], while the model is still needed.
     pub fn wait_a_moment(&mut self) -> Result<(), Error> {
-        self.receive().map(drop)
+        self.receive(POLL).map(drop)
+    }
+
+    /// As [`Self::wait_a_moment`], without the wait.
+    pub fn supervise(&mut self) -> Result<(), Error> {
+        self.receive(Duration::ZERO).map(drop)
     }
 
     /// Waits for the plans to load. A fallback of any evaluator becomes that of all, so that they round alike.
@@ -147,7 +159,7 @@ impl<'a> Evaluators<'a> {
                 self.shards.clear();
                 return failure.map_or(Ok(answers), Err);
             }
-            match self.receive() {
+            match self.receive(POLL) {
                 Ok(received) => answers.extend(received),
                 Err(error @ Error::Failed { .. }) => _ = failure.get_or_insert(error),
                 Err(error) => return Err(error),
@@ -165,12 +177,12 @@ impl<'a> Evaluators<'a> {
         }
     }
 
-    /// Handles one report, if one comes in a moment. Returns its answers, each with the index of its sentence.
-    fn receive(&mut self) -> Result<Vec<(usize, Answer)>, Error> {
-        if INTERRUPTS.asked() || self.cancelled.load(Ordering::Relaxed) {
+    /// Handles one report, if one comes within `wait`. Returns its answers, each with the index of its sentence.
+    fn receive(&mut self, wait: Duration) -> Result<Vec<(usize, Answer)>, Error> {
+        if self.heeds_signals && INTERRUPTS.asked() || self.cancelled.load(Ordering::Relaxed) {
             return Err(Error::Interrupted("the evaluation was stopped".into()));
         }
-        match self.group().next() {
+        match self.group().next_within(wait) {
             Ok(Some((member, Report::Done(answers)))) => {
                 let shard = self.take_pending(member);
                 if !shard.is_empty() {
@@ -187,7 +199,9 @@ impl<'a> Evaluators<'a> {
                 self.recover(member, Error::Failed { who, message, blame })?;
             }
             Ok(_) => {}
-            Err(Error::Lost { failure, .. }) if failure.is_request_to_stop() => _ = INTERRUPTS.ask(false),
+            Err(Error::Lost { failure, .. }) if self.heeds_signals && failure.is_request_to_stop() => {
+                _ = INTERRUPTS.ask(false)
+            }
             Err(error @ Error::Lost { member, .. }) => self.recover(member, error)?,
             Err(error) => return Err(error),
         }
@@ -228,8 +242,8 @@ impl<'a> Evaluators<'a> {
 
     fn set_up(&mut self, slot: usize) {
         self.send(slot, &Order::Evaluate(Box::new(self.slots[slot].setup.clone())), Shard::new());
-        if let Some(model) = self.model.clone() {
-            self.send(slot, &Order::Load(model), Shard::new());
+        if !self.models.is_empty() {
+            self.send(slot, &Order::Load(self.models.clone()), Shard::new());
         }
     }
 

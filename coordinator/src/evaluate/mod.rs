@@ -17,16 +17,16 @@ use lockstep_engine::description::Description;
 use lockstep_engine::sentences::length_setting;
 use lockstep_protocol::Timeout;
 use lockstep_spec::layers::TrainSettings;
-use lockstep_spec::setting::DTYPE;
-use lockstep_spec::{Languages, ModelSpec, SearchRequest};
+use lockstep_spec::setting::{ALL, MODEL, WATCH};
+use lockstep_spec::{Ensemble, Languages, SearchRequest};
 use lockstep_text::check_stdin;
 use serde::Deserialize;
 
 use crate::INTERRUPTS;
 use crate::cluster::Cluster;
-use crate::error::{Error, require_utf8};
+use crate::error::{Error, refuse, require_utf8};
 use crate::guard::Guard;
-use crate::hardware::{Machine, WantedWorkers, Work};
+use crate::hardware::{Machine, WantedWorkers};
 pub use checkpoints::Scope;
 use checkpoints::{Checkpoints, Next};
 pub(crate) use evaluators::Evaluators;
@@ -43,6 +43,8 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub struct EvalConfig {
     /// A model's folder or a run's.
     pub model: PathBuf,
+    /// Further models, which form an ensemble with that one.
+    pub others: Vec<PathBuf>,
     pub scope: Scope,
     /// Where scores and translations are kept. By default, those of a run's checkpoints are kept in the run.
     pub output_dir: Option<PathBuf>,
@@ -70,7 +72,10 @@ pub fn evaluate<B>(
     cluster: Option<&mut Cluster>,
     on_scores: OnScores<'_, B>,
 ) -> Result<ControlFlow<B>, Error> {
-    require_utf8(&config.model)?;
+    config.others.iter().chain([&config.model]).try_for_each(|model| require_utf8(model))?;
+    if !config.others.is_empty() && config.scope != Scope::One {
+        refuse!("{ALL} and {WATCH} take one run, not an ensemble; give {MODEL} one folder");
+    }
     check_stdin(config.test_sets.paths())?;
     let sets = config.test_sets.read()?;
     let mut workers = config.workers;
@@ -99,7 +104,7 @@ struct EvalJob<'a, B> {
 /// Models of one kind are served by the same evaluators. A run's checkpoints are, unless it was begun anew.
 #[derive(PartialEq)]
 struct ModelKind {
-    spec: ModelSpec,
+    ensemble: Ensemble,
     tokenizer: Option<String>,
     options: EvalOptions,
 }
@@ -107,24 +112,24 @@ struct ModelKind {
 impl<B> EvalJob<'_, B> {
     fn run(&mut self, machine: &Machine, mut cluster: Option<&mut Cluster>) -> Result<(), Error> {
         let mut next = self.next_model(|| wait_a_moment(cluster.as_deref_mut()))?;
-        while let Some((mut model, kind)) = next.take() {
-            let ModelKind { spec, options, .. } = kind;
-            let description = self.description_of(&model)?;
+        while let Some((mut models, kind)) = next.take() {
+            let ModelKind { ref ensemble, options, .. } = kind;
+            let description = self.description_of(&models)?;
             description.warn_of_ignored_settings();
             let command =
                 self.config.metric_command.clone().map(|program| MetricCommand::new(program, self.config.timeout));
             let sets = EncodedTestSets::new(self.sets.clone(), options, command, &description)?;
             let precision = options.translator.decode.precision;
-            let work = Work { model: spec, precision, precision_setting: DTYPE, searches: true };
-            let processor = machine.checked(work, cluster.as_deref_mut())?;
-            let setups = machine.places.iter().map(|place| sets.setup(spec, processor.clone(), place.clone()));
+            let processor = machine.checked_for_inference(ensemble, precision, cluster.as_deref_mut())?;
+            let setups =
+                machine.places.iter().map(|place| sets.setup(ensemble.clone(), processor.clone(), place.clone()));
             let launched = cluster.as_deref_mut().map(|cluster| &mut cluster.group);
             let mut evaluators = Evaluators::start(setups.collect(), launched, self.config.timeout)?;
             loop {
-                self.score(&sets, &mut evaluators, &model)?;
+                self.score(&sets, &mut evaluators, &models)?;
                 next = self.next_model(|| evaluators.poll())?;
                 match next.take_if(|(_, next_kind)| *next_kind == kind) {
-                    Some((same_kind, _)) => model = same_kind,
+                    Some((same_kind, _)) => models = same_kind,
                     None => break,
                 }
             }
@@ -132,8 +137,14 @@ impl<B> EvalJob<'_, B> {
         Ok(())
     }
 
-    fn score(&mut self, sets: &EncodedTestSets, evaluators: &mut Evaluators<'_>, model: &Model) -> Result<(), Error> {
-        let mut results = match sets.score(evaluators, model) {
+    fn score(
+        &mut self,
+        sets: &EncodedTestSets,
+        evaluators: &mut Evaluators<'_>,
+        models: &[Model],
+    ) -> Result<(), Error> {
+        let model = &models[0];
+        let mut results = match sets.score(evaluators, models) {
             Err(Error::Failed { .. }) if !model.folder().exists() => {
                 self.checkpoints.note_pruned(model);
                 return Ok(());
@@ -158,11 +169,11 @@ impl<B> EvalJob<'_, B> {
         self.ended = (self.on_scores)(scores).break_value();
     }
 
-    /// The next model that has not been scored before. `wait` returns after a moment.
+    /// The next model that has not been scored before, with the rest of its ensemble. `wait` returns after a moment.
     fn next_model(
         &mut self,
         mut wait: impl FnMut() -> Result<(), Error>,
-    ) -> Result<Option<(Box<Model>, ModelKind)>, Error> {
+    ) -> Result<Option<(Vec<Model>, ModelKind)>, Error> {
         while self.ended.is_none() {
             match self.checkpoints.next()? {
                 Next::NoMore => break,
@@ -173,10 +184,14 @@ impl<B> EvalJob<'_, B> {
                     }
                 }
                 Next::Model(model) => {
-                    let options = self.options_for(&model)?;
-                    let Some(scores) = self.log.earlier_scores(&model, &self.sets, &options) else {
-                        let kind = ModelKind { spec: model.spec()?, tokenizer: model.tokenizer()?, options };
-                        return Ok(Some((model, kind)));
+                    let others = self.config.others.iter().map(|folder| Model::open(folder));
+                    let models = [Ok(*model)].into_iter().chain(others).collect::<Result<Vec<_>, _>>()?;
+                    let model = &models[0];
+                    let description = self.description_of(&models)?;
+                    let options = self.options_for(model, &description)?;
+                    let Some(scores) = self.log.earlier_scores(model, &self.sets, &options) else {
+                        let kind = ModelKind { ensemble: description.ensemble, tokenizer: model.tokenizer()?, options };
+                        return Ok(Some((models, kind)));
                     };
                     let step = model.step().unwrap_or_default();
                     tracing::info!("step {step} was scored before, with the same data and settings");
@@ -189,15 +204,15 @@ impl<B> EvalJob<'_, B> {
         Ok(None)
     }
 
-    fn description_of(&self, model: &Model) -> Result<Description, Error> {
-        Ok(Description::read(model, self.config.ids, &self.config.languages)?)
+    fn description_of(&self, models: &[Model]) -> Result<Description, Error> {
+        Ok(Description::of_ensemble(models, self.config.ids, &self.config.languages)?)
     }
 
-    fn options_for(&self, model: &Model) -> Result<EvalOptions, Error> {
+    fn options_for(&self, model: &Model, description: &Description) -> Result<EvalOptions, Error> {
         let config = self.config;
         let label_smoothing = config.label_smoothing.or_else(|| trained_label_smoothing(model));
         Ok(EvalOptions {
-            translator: self.description_of(model)?.search(&config.search)?,
+            translator: description.search(&config.search)?,
             label_smoothing: label_smoothing.unwrap_or(TrainSettings::default().label_smoothing),
             ids: config.ids,
         })

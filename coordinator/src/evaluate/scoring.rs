@@ -8,7 +8,7 @@ use lockstep_engine::line_encoder::line;
 use lockstep_engine::sentences::translations;
 use lockstep_protocol::{Answer, EvaluatorSetup, Task};
 use lockstep_spec::setting::EXTRA_DECODE_LENGTH;
-use lockstep_spec::{LENGTH_LIMIT, ModelSpec, PairScore, Place, Processor, ScorerOptions, TranslatorOptions};
+use lockstep_spec::{Ensemble, LENGTH_LIMIT, PairScore, Place, Processor, ScorerOptions, Source, TranslatorOptions};
 use lockstep_text::{BleuOptions, Line, Pair, Side, Vocabulary, bleu, chrf};
 
 use super::{EvalOptions, Evaluators, MetricCommand, TestSet};
@@ -48,7 +48,7 @@ impl EncodedTestSets {
         model: &Description,
     ) -> Result<Self, Error> {
         let max_length = options.translator.max_length;
-        let longest_reference = model.spec.within_positions(4 * max_length).min(LENGTH_LIMIT);
+        let longest_reference = model.ensemble.within_positions(4 * max_length).min(LENGTH_LIMIT);
         let mut sets = Vec::new();
         for text in texts {
             // Each set gets its own warnings.
@@ -74,7 +74,7 @@ impl EncodedTestSets {
     }
 
     /// An evaluator's setup, with no more memory than these sentences need.
-    pub fn setup(&self, spec: ModelSpec, processor: Processor, place: Place) -> EvaluatorSetup {
+    pub fn setup(&self, ensemble: Ensemble, processor: Processor, place: Place) -> EvaluatorSetup {
         let longest_source = self.sets.iter().flat_map(|set| &set.sources).map(Vec::len).fold(1, usize::max);
         let longest_side =
             self.sets.iter().flat_map(|set| &set.references).map(Vec::len).fold(longest_source, usize::max);
@@ -84,27 +84,28 @@ impl EncodedTestSets {
             label_smoothing: self.options.label_smoothing,
             max_length: longest_side,
         };
-        EvaluatorSetup { spec, processor, place, translator: Some(translator), scorer: Some(scorer) }
+        EvaluatorSetup { ensemble, processor, place, translator: Some(translator), scorer: Some(scorer) }
     }
 
-    /// A result for each test set.
-    pub fn score(&self, evaluators: &mut Evaluators<'_>, model: &Model) -> Result<Vec<TestResult>, Error> {
-        evaluators.load(model.folder())?;
-        self.sets.iter().map(|set| self.score_one(set, evaluators, model)).collect()
+    /// A result for each test set. Several `models` are an ensemble.
+    pub fn score(&self, evaluators: &mut Evaluators<'_>, models: &[Model]) -> Result<Vec<TestResult>, Error> {
+        evaluators.load(models)?;
+        self.sets.iter().map(|set| self.score_one(set, evaluators, models)).collect()
     }
 
     fn score_one(
         &self,
         set: &EncodedTestSet,
         evaluators: &mut Evaluators<'_>,
-        model: &Model,
+        models: &[Model],
     ) -> Result<TestResult, Error> {
         let decode = self.options.translator.decode;
         let started = Instant::now();
         let mut texts = Vec::new();
         let mut not_a_number = None;
         let mut cut_lines = Vec::new();
-        for (line, answer) in (1..).zip(evaluators.answer(&Task::Translate(set.sources.clone()))?) {
+        let task = Task::Translate(set.sources.iter().cloned().map(Source::from).collect());
+        for (line, answer) in (1..).zip(evaluators.answer(&task)?) {
             if let Answer::Translated(hypotheses) = answer {
                 let best = translations(&self.vocabulary, hypotheses, &decode).swap_remove(0);
                 cut_lines.extend(best.is_cut.then_some(line));
@@ -125,8 +126,9 @@ impl EncodedTestSets {
         let cased = BleuOptions { tokenizer: set.text.tokenizer, lowercase: false };
         let command =
             self.command.as_ref().map(|command| command.score(&set.text, &texts, || evaluators.wait_a_moment()));
+        let alone = models.first().filter(|_| models.len() == 1);
         let score = Score {
-            step: model.step(),
+            step: alone.and_then(Model::step),
             set: set.text.name.clone(),
             bleu: bleu(&texts, references, cased),
             bleu_uncased: bleu(&texts, references, BleuOptions { lowercase: true, ..cased }),
@@ -136,10 +138,10 @@ impl EncodedTestSets {
             signature: cased.signature(references.len()),
             likelihood: likelihood(set, evaluators)?,
             settings: set.text.settings(&self.options),
-            quantized_bits: model.spec()?.variant.quantization.map(|quantization| quantization.bits),
+            quantized_bits: models[0].spec()?.variant.quantization.map(|quantization| quantization.bits),
             scheduled: None,
             sentences_per_second: Some(texts.len() as f64 / seconds),
-            checksum: model.checksum(),
+            checksum: alone.and_then(Model::checksum),
         };
         Ok(TestResult { score, translations: texts, not_a_number, cut_lines })
     }

@@ -6,8 +6,8 @@ use lockstep_engine::{DeviceChoice, DeviceOptions, devices};
 use lockstep_nvidia::Library;
 use lockstep_protocol::{Exchange, Order, RankInfo, Report};
 use lockstep_spec::layers::EvalDevice;
-use lockstep_spec::setting::{CPU_INSTRUCTIONS, EVAL_DEVICE, SHARE_GPUS, WORKERS};
-use lockstep_spec::{CudaChoices, DeviceInfo, Gpu, ModelSpec, Outline, Place, Precision, Processor, Setting};
+use lockstep_spec::setting::{CPU_INSTRUCTIONS, DTYPE, EVAL_DEVICE, SHARE_GPUS, WORKERS};
+use lockstep_spec::{CudaChoices, DeviceInfo, Ensemble, Gpu, ModelSpec, Outline, Place, Precision, Processor, Setting};
 
 use super::host;
 use super::self_check::check_gpus;
@@ -141,6 +141,20 @@ impl Machine {
 
     fn gpu_without_bf16(&self) -> Option<&Gpu> {
         self.places.iter().filter_map(|place| place.gpu.as_ref()).find(|gpu| gpu.capability < Cuda::AMPERE)
+    }
+
+    /// As [`Self::checked`], for translating or scoring with every member.
+    pub fn checked_for_inference(
+        &self,
+        ensemble: &Ensemble,
+        precision: Precision,
+        mut cluster: Option<&mut Cluster>,
+    ) -> Result<Processor, Error> {
+        let mut checked = |model| {
+            self.checked(Work { model, precision, precision_setting: DTYPE, searches: true }, cluster.as_deref_mut())
+        };
+        let first = checked(ensemble.first())?;
+        ensemble.members()[1..].iter().try_fold(first, |agreed, &member| Ok(agreed.limited_to(&checked(member)?)))
     }
 
     /// Settles the fast paths to use, checking each GPU that has not been checked with them before.

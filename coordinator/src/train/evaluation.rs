@@ -279,7 +279,9 @@ impl CheckpointScorer {
             return Ok(scores);
         }
         let mut scores = Vec::new();
-        for TestResult { score, translations, not_a_number, .. } in self.sets.score(&mut self.evaluators, &model)? {
+        for TestResult { score, translations, not_a_number, .. } in
+            self.sets.score(&mut self.evaluators, std::slice::from_ref(&model))?
+        {
             if let Some(error) = not_a_number {
                 tracing::warn!("step {step}: {error}");
             }

@@ -75,7 +75,7 @@ impl EvaluationConfig {
         let model = description.spec;
         let precision = self.options.translator.decode.precision;
         let work = Work { model, precision, precision_setting: EVAL_DTYPE, searches: true };
-        let setup = sets.setup(model, self.machine.checked(work, None)?, self.machine.places.remove(0));
+        let setup = sets.setup(model.into(), self.machine.checked(work, None)?, self.machine.places.remove(0));
         Ok(EvaluationPlan { sets, setup, history: self.history })
     }
 }

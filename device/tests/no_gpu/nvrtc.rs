@@ -9,11 +9,12 @@ use std::{env, fs};
 use lockstep_device::cuda::Cuda;
 use lockstep_graph::Plan;
 use lockstep_model::decode::beam::BeamSearch;
+use lockstep_model::scoring::Scoring;
 use lockstep_model::training;
 use lockstep_nvidia::Library;
 use lockstep_spec::{
-    Activation, Biases, Conventions, DecodeOptions, ModelSpec, Norm, Positions, Precision, Quantization, Recipe,
-    Variant, WeightRanges,
+    Activation, Biases, Conventions, DecodeOptions, Ensemble, ModelSpec, Norm, Positions, Precision, Quantization,
+    Recipe, Sampling, Variant, WeightRanges,
 };
 
 use crate::{BASE, BIG, HOPPER, gpu};
@@ -108,7 +109,7 @@ fn with_real_nvrtc(test: &str, body: impl FnOnce()) {
 }
 
 /// For training and for search.
-fn plans(gpu: &Cuda, sizes: ModelSpec, precision: Precision) -> [Plan; 2] {
+fn plans(gpu: &Cuda, sizes: ModelSpec, precision: Precision) -> Vec<Plan> {
     let mut recipe = Recipe { batch_size: 8192, precision, ..Recipe::default() };
     let mut capacity = training::Capacity::alone(recipe.batch_size, 256);
     if sizes == BIG {
@@ -126,7 +127,14 @@ fn plans(gpu: &Cuda, sizes: ModelSpec, precision: Precision) -> [Plan; 2] {
         max_sentences: 64,
         max_source_length: 256,
     };
-    [training::plan(sizes, &recipe, capacity, gpu), search.plan(sizes, gpu)].map(Result::unwrap)
+    let mut plans = vec![training::plan(sizes, &recipe, capacity, gpu), search.plan(sizes, gpu)];
+    if sizes == BASE {
+        let twice = Ensemble::new(vec![sizes; 2]);
+        let settings = DecodeOptions { beam_size: 1, sampling: Some(Sampling::default()), ..search.settings };
+        plans.push(BeamSearch { settings, ..search }.plan(twice.clone(), gpu));
+        plans.push(Scoring { precision, label_smoothing: 0.0, max_length: 256, capacity: 512 }.plan(twice, gpu));
+    }
+    plans.into_iter().map(Result::unwrap).collect()
 }
 
 /// Compiling also checks each launch's arguments against the PTX. Returns the kernels that are launched.

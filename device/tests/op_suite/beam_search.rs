@@ -4,7 +4,7 @@
 
 use lockstep_device::Device;
 use lockstep_graph::dropout::mix;
-use lockstep_graph::ops::{AdvanceBeams, BeamRows, Hypotheses, Stopping};
+use lockstep_graph::ops::{AdvanceBeams, BeamOptions, BeamRows, Hypotheses, Stopping};
 use lockstep_graph::{DType, Graph, Rows, Shape, ValueId};
 
 use crate::backends::{self, Devices, Machine, on_each_device};
@@ -126,6 +126,8 @@ pub struct DecodeOptions {
     pub graph: Graph,
     op: AdvanceBeams,
     beam_size: usize,
+    /// The sentences take these in turn.
+    options: Vec<BeamOptions>,
     sentence_count: ValueId,
     cache_positions: usize,
 }
@@ -152,9 +154,7 @@ impl DecodeOptions {
             candidate_log_probabilities: value(DType::F32, rows.by(2 * beam_size)),
             limits: value(DType::U32, sentences.by(1)),
             eos_id: EOS as u32,
-            alpha,
-            n_best,
-            stopping,
+            options: value(DType::U32, sentences.by(BeamOptions::COLUMNS)),
             prunes: false,
             rows: BeamRows {
                 count,
@@ -171,7 +171,9 @@ impl DecodeOptions {
             failed: value(DType::U32, sentences.by(1)),
         };
         graph.push(op.clone());
-        Self { graph: graph.verified().unwrap(), op, beam_size, sentence_count, cache_positions: MAX_LENGTH }
+        let options =
+            vec![BeamOptions { beam_size: beam_size as u32, n_best: n_best as u32, stopping: stopping as u32, alpha }];
+        Self { graph: graph.verified().unwrap(), op, beam_size, options, sentence_count, cache_positions: MAX_LENGTH }
     }
 
     fn pruning(mut self) -> Self {
@@ -188,6 +190,8 @@ impl DecodeOptions {
         write(device, self.sentence_count, &[sentences.len() as f64]);
         write(device, op.rows.cache_shape, &floats([self.cache_positions, 0]));
         write(device, op.limits, &floats(sentences.iter().map(|sentence| sentence.limit)));
+        let options = Vec::from_iter(self.options.iter().copied().cycle().take(sentences.len()));
+        write(device, op.options, &floats(bytemuck::cast_slice::<_, u32>(&options).iter().map(|&word| word as usize)));
         for id in [op.alive.scores, op.finished.lengths] {
             write(device, id, &vec![0.0; sentences.len() * beam_size]);
         }
@@ -200,13 +204,21 @@ impl DecodeOptions {
             let mut candidates = Vec::new();
             for (number, sentence) in sentences.iter_mut().enumerate().filter(|(_, sentence)| sentence.searching) {
                 for rank in 0..sentence.alive.len() {
-                    let mut next = sentence.next(rank, beam_size);
+                    let mut next = sentence.next(rank, options[number].beam_size as usize);
+                    next.resize(next.len().max(2 * beam_size), (1, f64::NEG_INFINITY));
                     next.sort_by(|a, b| b.1.total_cmp(&a.1));
                     candidates.extend(next.into_iter().take(2 * beam_size));
                 }
-                sentence.advance(number * beam_size, beam_size, op.n_best, op.alpha.into(), op.stopping);
+                let own = options[number];
+                sentence.advance(
+                    number * beam_size,
+                    own.beam_size as usize,
+                    own.n_best as usize,
+                    own.alpha.into(),
+                    own.stopping(),
+                );
                 if op.prunes {
-                    sentence.prune(op.n_best, op.alpha.into());
+                    sentence.prune(own.n_best as usize, own.alpha.into());
                 }
                 sentence.outgrown = sentence.searching && sentence.alive[0].ids.len() == self.cache_positions;
                 sentence.searching &= !sentence.outgrown;
@@ -214,7 +226,7 @@ impl DecodeOptions {
             write(device, op.candidate_ids, &floats(candidates.iter().map(|&(id, _)| id)));
             write(device, op.candidate_log_probabilities, &candidates.iter().map(|&(_, x)| x).collect::<Vec<_>>());
             device.run(MAIN).unwrap();
-            self.compare(device, &sentences, &format!("beam size {beam_size}, alpha {} on {machine:?}", op.alpha));
+            self.compare(device, &sentences, &format!("{:?} on {machine:?}", self.options));
         }
         sentences
     }
@@ -251,7 +263,8 @@ impl DecodeOptions {
             let [ids, lengths, scores] = [list.ids, list.lengths, list.scores].map(|id| read(device, id));
             for (number, sentence) in sentences.iter().enumerate().filter(|(_, sentence)| !sentence.failed) {
                 let expected = if is_alive { &sentence.alive } else { &sentence.finished };
-                for (rank, slot) in (number * self.beam_size..).take(self.beam_size).enumerate() {
+                let own = self.options[number % self.options.len()];
+                for (rank, slot) in (number * self.beam_size..).take(own.beam_size as usize).enumerate() {
                     let place = format!("{place}: seed {}, rank {rank}, alive: {is_alive}", sentence.seed);
                     let history = slot * MAX_LENGTH..slot * MAX_LENGTH + lengths[slot] as usize;
                     let Some(expected) = expected.get(rank).cloned() else {
@@ -350,6 +363,27 @@ fn follows_the_rules_of_transformers(devices: Devices) {
     assert!(steps[0] < steps[1] && steps[1] < steps[2], "the rules should differ: {steps:?}");
 }
 
+fn each_sentence_has_its_own_options(devices: Devices) {
+    let options = [
+        (5, 2, Stopping::Proven, 0.6),
+        (1, 1, Stopping::AtOnce, 0.0),
+        (3, 3, Stopping::Proven, 0.0),
+        (2, 1, Stopping::AtLimit, 0.73),
+    ];
+    let options = options.map(|(beam_size, n_best, stopping, alpha)| BeamOptions {
+        beam_size,
+        n_best,
+        stopping: stopping as u32,
+        alpha,
+    });
+    let search = DecodeOptions { options: options.into(), ..DecodeOptions::new(5, 1, 0.0) };
+    for first_seed in [0, 1, 2] {
+        on_every_machine(devices, &search, || {
+            (first_seed..).take(MAX_SENTENCES).map(|seed| Sentence::new(seed, 12, None)).collect()
+        });
+    }
+}
+
 fn the_widest_beam(devices: Devices) {
     on_every_machine(devices, &DecodeOptions::new(AdvanceBeams::MAX_BEAM_SIZE, 1, 0.6), || {
         vec![Sentence::new(4, 3, None)]
@@ -377,6 +411,7 @@ on_each_device!(
     a_full_kv_cache_stops_the_sentences_that_would_go_on,
     follows_the_plain_search,
     follows_the_rules_of_transformers,
+    each_sentence_has_its_own_options,
     the_widest_beam,
     a_nan_fails_only_its_sentence
 );

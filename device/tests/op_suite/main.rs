@@ -42,6 +42,7 @@ families! {
     candidates::{best_ids, ties, not_a_number, banned_logit},
     constrain::{bans, forced_ids},
     digest::{of_words, of_floats},
+    ensemble::{mixing, scores},
     epilogues::{on_embed, on_linear, on_pointwise, on_activate, on_layer_norm_gradient, across_blocks},
     fused::{forward, backward, activation, one_total_twice},
     loss::{scores, gradient, bias, ties, extreme_logits, overflowing_gradient},
@@ -51,6 +52,7 @@ families! {
         embed, embed_with_other_conventions, embed_gradient, layer_norm, layer_norm_gradient, rms_norm, awkward_rows,
         sum_rows, narrowing, special_values,
     },
+    sample::{draws},
     update::{gradient_squares, decisions, adam, adam_with_decay_on_a_share, fill, whole_steps, all_reduce_alone},
 }
 

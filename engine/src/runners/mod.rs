@@ -8,7 +8,8 @@ use lockstep_device::cpu::Cpu;
 use lockstep_device::{Device, Download, Fallback};
 use lockstep_graph::Plan;
 use lockstep_model::STAGE_WEIGHTS;
-use lockstep_spec::ModelSpec;
+use lockstep_model::ensemble::member_tensors;
+use lockstep_spec::Ensemble;
 
 use crate::weights::{stream_weights, write_weights};
 use crate::{Backend, Error, Workload};
@@ -18,7 +19,7 @@ pub use search::{SearchRunner, beam_search};
 /// A loaded plan for a `Task`, which is a search or scoring. It has no weights until [`Self::load_weights`].
 pub struct Runner<Task> {
     device: Box<dyn Device>,
-    spec: ModelSpec,
+    ensemble: Ensemble,
     task: Task,
 }
 
@@ -27,15 +28,18 @@ impl<Task> Runner<Task> {
         self.device.fallbacks()
     }
 
-    /// Holds no more than one tensor on the host.
-    pub fn load_model(&mut self, model: &Model) -> Result<(), Error> {
-        stream_weights(&mut *self.device, self.spec, model, self.spec)?;
+    /// Takes a model for each member. It holds no more than one tensor on the host.
+    pub fn load_models(&mut self, models: &[Model]) -> Result<(), Error> {
+        assert_eq!(models.len(), self.ensemble.members().len(), "each member needs its weights");
+        for (index, (model, &spec)) in models.iter().zip(self.ensemble.members()).enumerate() {
+            stream_weights(&mut *self.device, member_tensors(&self.ensemble, index), model, spec)?;
+        }
         Ok(self.device.run(STAGE_WEIGHTS)?)
     }
 
-    /// `weights` must have passed [`checked_weights`](crate::weights::checked_weights).
+    /// For a lone model. `weights` must have passed [`checked_weights`](crate::weights::checked_weights).
     pub fn load_weights(&mut self, weights: &Tensors) -> Result<(), Error> {
-        write_weights(&mut *self.device, self.spec, weights)?;
+        write_weights(&mut *self.device, self.ensemble.first(), weights)?;
         Ok(self.device.run(STAGE_WEIGHTS)?)
     }
 }

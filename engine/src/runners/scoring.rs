@@ -2,12 +2,13 @@
 
 use lockstep_device::Download;
 use lockstep_device::cuda::Cuda;
+use lockstep_model::ensemble::position_feeds;
 use lockstep_model::scoring::{self, PairScore, SCORE, Scoring};
 use lockstep_model::training::TOKEN_COUNTS;
-use lockstep_spec::{ModelSpec, ScorerOptions};
+use lockstep_spec::{Ensemble, ScorerOptions};
 
 use super::{Runner, load_plan, one_batch_ahead};
-use crate::backend::{Backend, write_feed, write_position_encodings};
+use crate::backend::{Backend, write_feed};
 use crate::{Error, Workload};
 
 /// Fewer than training holds, since a scorer may share its GPU and has no gradient to pass over for each chunk.
@@ -23,17 +24,20 @@ pub fn scoring(options: ScorerOptions) -> Scoring {
 pub type ScoringRunner = Runner<Scoring>;
 
 impl ScoringRunner {
-    pub fn new(spec: ModelSpec, scoring: Scoring, backend: &Backend) -> Result<Self, Error> {
+    pub fn new(models: impl Into<Ensemble>, scoring: Scoring, backend: &Backend) -> Result<Self, Error> {
+        let ensemble = models.into();
+        let scoring = fitted(scoring, &ensemble);
         let backend = with_few_logits(backend);
-        let plan = scoring.plan(spec, backend.target())?;
+        let plan = scoring.plan(ensemble.clone(), backend.target())?;
         let mut device = load_plan(&backend, plan, Workload::Scoring)?;
-        write_position_encodings(&mut *device, spec, scoring.max_length)?;
-        Ok(Self { device, spec, task: scoring })
+        write_feed(&mut *device, &position_feeds(&ensemble, scoring.max_length))?;
+        Ok(Self { device, ensemble, task: scoring })
     }
 
     /// The device memory that [`Self::new`] would take.
-    pub fn arena_bytes(spec: ModelSpec, scoring: Scoring, backend: &Backend) -> Result<usize, Error> {
-        Ok(scoring.plan(spec, with_few_logits(backend).target())?.arena_bytes)
+    pub fn arena_bytes(models: impl Into<Ensemble>, scoring: Scoring, backend: &Backend) -> Result<usize, Error> {
+        let ensemble = models.into();
+        Ok(fitted(scoring, &ensemble).plan(ensemble, with_few_logits(backend).target())?.arena_bytes)
     }
 
     /// A score for each source and target. Both end in EOS and have at most `max_length` ids; a pair with an empty
@@ -55,12 +59,21 @@ impl ScoringRunner {
 
     fn start(&mut self, batch: &[[&[u32]; 2]]) -> Result<Box<dyn Download>, Error> {
         let device = &mut *self.device;
-        write_feed(device, &scoring::feed(self.spec, batch))?;
+        write_feed(device, &scoring::feed(self.ensemble.first(), batch))?;
         for (count, tokens) in TOKEN_COUNTS.iter().zip(scoring::token_counts(batch)) {
             device.bound_rows(count, tokens);
         }
         device.run(SCORE)?;
         Ok(device.start_download(&[scoring::result_bytes(device.plan(), batch)])?)
+    }
+}
+
+/// An ensemble holds the logits of its whole batch.
+fn fitted(scoring: Scoring, ensemble: &Ensemble) -> Scoring {
+    if ensemble.members().len() > 1 {
+        Scoring { capacity: scoring.capacity.min(LOGIT_ROWS), ..scoring }
+    } else {
+        scoring
     }
 }
 

@@ -43,6 +43,12 @@ impl Checker<'_> {
         self.expect("dropout keys", keys, DType::U32, rows.by(2))
     }
 
+    pub fn logits(&self, id: ValueId, vocabulary: usize) -> Result<Shape, String> {
+        let shape = self.shape(id);
+        self.require(vocabulary <= shape.columns, || "the logits are narrower than the vocabulary".into())?;
+        self.expect("logits", id, DType::F32, shape).map(|()| shape)
+    }
+
     pub fn require(&self, holds: bool, problem: impl FnOnce() -> String) -> Checked {
         if holds { Ok(()) } else { Err(problem()) }
     }

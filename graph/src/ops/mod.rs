@@ -8,6 +8,7 @@ mod batch_norm;
 mod checker;
 mod digest;
 mod embed;
+mod ensemble;
 mod layer_norm;
 mod linear;
 mod loss;
@@ -16,6 +17,7 @@ mod operands;
 mod pointwise;
 mod quantize;
 mod reduce;
+mod sample;
 mod search;
 mod timer;
 mod update;
@@ -30,6 +32,7 @@ pub use batch_norm::{
 pub(crate) use checker::{Checked, Checker};
 pub use digest::Digest;
 pub use embed::{Embed, EmbedGradient, Lookup};
+pub use ensemble::{MixLogits, ScoreLogits};
 pub use layer_norm::{LayerNorm, LayerNormGradient};
 pub use linear::{Linear, StageWeight, WeightGradient};
 pub use loss::{CrossEntropy, LossGradient, Scores, SmoothedLabel};
@@ -39,7 +42,8 @@ use operands::{Field, holds, operands};
 pub use pointwise::{Epilogue, Pointwise};
 pub use quantize::{FoldRanges, IntegerLinear, Integers, QuantParams, Quantize, RANGE, RangeSource, ToIntegers};
 pub use reduce::{AwaitAllReduce, Spread, StartAllReduce, SumRows, Workers};
-pub use search::{AdvanceBeams, BeamRows, ConstrainLogits, Hypotheses, Stopping, TopCandidates};
+pub use sample::SampleCandidate;
+pub use search::{AdvanceBeams, BeamOptions, BeamRows, ConstrainLogits, Hypotheses, Stopping, TopCandidates};
 pub use timer::{StartTimer, StopTimer};
 pub use update::{Adam, Decay, DecideUpdate, Fill, GradientSquares, Schedule, Segment, UpdateRule, UpdateState};
 pub(crate) use weight_use::{Matmul, WeightUse};
@@ -104,7 +108,9 @@ ops! {
     // Watching the workers
     Digest, StartTimer, StopTimer,
     // Search
-    CachedAttention, ConstrainLogits, TopCandidates, AdvanceBeams,
+    CachedAttention, ConstrainLogits, TopCandidates, SampleCandidate, AdvanceBeams,
+    // Ensembles
+    MixLogits, ScoreLogits,
 }
 
 /// A pattern for the ops that the passes leave alone: they have no matmul, weight matrix, epilogue or gradient, and
@@ -133,6 +139,9 @@ macro_rules! auxiliary_ops {
             | Op::StopTimer(_)
             | Op::ConstrainLogits(_)
             | Op::TopCandidates(_)
+            | Op::SampleCandidate(_)
+            | Op::MixLogits(_)
+            | Op::ScoreLogits(_)
             | Op::AdvanceBeams(_)
     };
 }

@@ -1,6 +1,8 @@
 //! Beam search's ops. With beam size K, sentence s owns the *slots* `s * K .. (s + 1) * K`, best first. The decoder
 //! runs on *rows*: one for each alive hypothesis of each sentence that is still being searched.
 
+use bytemuck::{Pod, Zeroable};
+
 use super::{Checked, Checker, Field, Operator, holds, operands};
 use crate::{DType, Rows, Shape, ValueId};
 
@@ -23,8 +25,8 @@ pub struct ConstrainLogits {
     /// An id is banned if it would repeat a run of this many, unless that is 0. The history begins with `start_id`.
     pub ngram_size: usize,
     pub start_id: u32,
-    /// All other ids are banned at position 0.
-    pub forced_first: Option<u32>,
+    /// `[sentences, 1]`: all other ids are banned at position 0.
+    pub forced_first: Option<ValueId>,
     /// All ids but EOS are banned at the last position.
     pub forces_eos: bool,
     /// `[rows, 1]`: one logit that stands for all the banned ones. A forced id leaves it at minus infinity.
@@ -32,16 +34,17 @@ pub struct ConstrainLogits {
 }
 
 impl Operator for ConstrainLogits {
-    operands!(Read(positions, slots, history, limits), Update(logits), Write(banned_logit));
+    operands!(Read(positions, slots, history, limits, forced_first), Update(logits), Write(banned_logit));
 
     fn check(&self, checker: &Checker<'_>) -> Checked {
         let logits = checker.shape(self.logits);
-        let ids = [self.banned_id, Some(self.eos_id), Some(self.start_id), self.forced_first];
+        let ids = [self.banned_id, Some(self.eos_id), Some(self.start_id)];
         let is_known = |id: u32| (id as usize) < self.vocabulary.min(logits.columns);
         checker.require(ids.into_iter().flatten().all(is_known), || "an id is outside the vocabulary".into())?;
         checker.expect("logits", self.logits, DType::F32, logits)?;
         checker.expect("positions", self.positions, DType::U32, logits.rows.by(1))?;
         checker.expect("slots", self.slots, DType::U32, logits.rows.by(1))?;
+        checker.expect("forced ids", self.forced_first, DType::U32, checker.shape(self.limits))?;
         checker.expect("banned logit", self.banned_logit, DType::F32, logits.rows.by(1))
     }
 }
@@ -71,12 +74,10 @@ impl Operator for TopCandidates {
     operands!(Read(logits, banned_logit, positions), Write(ids, log_probabilities));
 
     fn check(&self, checker: &Checker<'_>) -> Checked {
-        let logits = checker.shape(self.logits);
+        let logits = checker.logits(self.logits, self.vocabulary)?;
         let candidates = logits.rows.by(checker.shape(self.ids).columns);
         let needed = candidates.columns + usize::from(self.excluded_id.is_some()) + usize::from(self.min_length > 0);
-        checker.require(self.vocabulary <= logits.columns, || "the logits are narrower than the vocabulary".into())?;
         checker.require(needed <= self.vocabulary, || format!("the vocabulary has fewer than {needed} ids"))?;
-        checker.expect("logits", self.logits, DType::F32, logits)?;
         checker.expect("positions", self.positions, DType::U32, logits.rows.by(1))?;
         checker.expect("banned logit", self.banned_logit, DType::F32, logits.rows.by(1))?;
         checker.expect("ids", self.ids, DType::U32, candidates)?;
@@ -125,12 +126,9 @@ pub struct AdvanceBeams {
     pub candidate_log_probabilities: ValueId,
     /// `[sentences, 1]`: the longest translation allowed.
     pub limits: ValueId,
+    /// A row of [`BeamOptions`] for each sentence.
+    pub options: ValueId,
     pub eos_id: u32,
-    /// The exponent of the length penalty.
-    pub alpha: f32,
-    /// Under [`Stopping::Proven`], the finished hypotheses that must be settled.
-    pub n_best: usize,
-    pub stopping: Stopping,
     /// Under [`Stopping::Proven`], a hypothesis that can no longer beat the `n_best` finished ones gets no row. Neither
     /// can its extensions, nor those that take their place, so the result is the same. The rows may then grow again.
     pub prunes: bool,
@@ -139,6 +137,28 @@ pub struct AdvanceBeams {
     pub finished: Hypotheses,
     /// `[sentences, 1]`: 0, [`Self::NOT_A_NUMBER`] or [`Self::CACHE_FULL`].
     pub failed: ValueId,
+}
+
+/// One sentence's search. They are data, so that one plan serves requests that differ in them.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct BeamOptions {
+    /// The sentence uses only this many of its K slots.
+    pub beam_size: u32,
+    /// Under [`Stopping::Proven`], the finished hypotheses that must be settled. From 1 to the beam size.
+    pub n_best: u32,
+    /// A [`Stopping`].
+    pub stopping: u32,
+    /// The exponent of the length penalty.
+    pub alpha: f32,
+}
+
+impl BeamOptions {
+    pub const COLUMNS: usize = size_of::<Self>() / size_of::<u32>();
+
+    pub fn stopping(self) -> Stopping {
+        [Stopping::Proven, Stopping::AtOnce, Stopping::AtPresentLength, Stopping::AtLimit][self.stopping as usize]
+    }
 }
 
 /// Which hypotheses finish, how they are scored, and when a sentence is done before its limit.
@@ -172,12 +192,11 @@ impl AdvanceBeams {
 }
 
 impl Operator for AdvanceBeams {
-    operands!(Read(candidate_ids, candidate_log_probabilities, limits), Update(rows, alive, finished, failed));
+    operands!(Read(candidate_ids, candidate_log_probabilities, limits, options), Update(rows, alive, finished, failed));
 
     fn check(&self, checker: &Checker<'_>) -> Checked {
         let beam_size = checker.shape(self.candidate_ids).columns / 2;
         checker.require((1..=Self::MAX_BEAM_SIZE).contains(&beam_size), || format!("{beam_size} is no beam size"))?;
-        checker.require((1..=beam_size).contains(&self.n_best), || format!("the beam has no {} best", self.n_best))?;
         let sentences = checker.shape(self.limits).rows;
         let slots = sentences.capacity() * beam_size;
         let rows = Rows::Live { count: self.rows.count, capacity: slots };
@@ -197,6 +216,7 @@ impl Operator for AdvanceBeams {
         checker.expect("cache shape", self.rows.cache_shape, DType::U32, Shape::fixed(1, 2))?;
         checker.expect("spans", self.rows.spans, DType::U32, sentences.by(2))?;
         checker.expect("limits", self.limits, DType::U32, sentences.by(1))?;
+        checker.expect("options", self.options, DType::U32, sentences.by(BeamOptions::COLUMNS))?;
         checker.expect("failures", self.failed, DType::U32, sentences.by(1))
     }
 }

@@ -13,11 +13,11 @@ use crate::{DType, Error, Graph, ValueId};
 /// Runs before the gradient pass, which gives each gradient its value's type.
 pub fn precision(mut graph: Graph, dtype: DType) -> Result<Graph, Error> {
     let mut narrow: Vec<ValueId> = graph.nodes.iter().flat_map(|node| activations(&node.op)).collect();
-    for node in &graph.nodes {
-        // Search ranks hypotheses by fp32 scores.
-        if let Op::TopCandidates(op) = &node.op {
-            narrow.retain(|&id| id != op.logits);
-        }
+    // Search ranks hypotheses by fp32 scores.
+    let reads_logits =
+        |op: &&Op| matches!(op, Op::TopCandidates(_) | Op::SampleCandidate(_) | Op::MixLogits(_) | Op::ScoreLogits(_));
+    for logits in graph.nodes.iter().map(|node| &node.op).filter(reads_logits).flat_map(Op::inputs) {
+        narrow.retain(|&id| id != logits);
     }
     for id in narrow {
         graph.values[id.index()].dtype = dtype;

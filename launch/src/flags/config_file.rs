@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use toml::{Spanned, Value};
 
 use super::model_garden::Foreign;
+use super::repeated::takes_a_list;
 use crate::failure::{Failure, refuse};
 
 /// Flags that set several others, whose keys they therefore override.
@@ -160,6 +161,10 @@ fn as_arguments(flag: &Arg, value: &Value) -> Result<Vec<OsString>, String> {
         }
         (ArgAction::SetTrue, _) => return Err("expected true or false".into()),
         (ArgAction::Append, Value::Array(values)) => values,
+        (ArgAction::Set, Value::Array(values)) if takes_a_list(flag) => {
+            let texts = values.iter().map(|value| value.as_str().map(OsString::from).ok_or("expected strings".into()));
+            return [Ok(format!("--{long}").into())].into_iter().chain(texts).collect();
+        }
         (_, value) => std::slice::from_ref(value),
     };
     let argument = |value: &Value| {

@@ -56,8 +56,16 @@ impl WorkerFlags {
         WantedWorkers { count: self.workers, may_share_gpus: self.share_gpus, reserved_gpu: None }
     }
 
-    pub fn inference(&self, model: PathBuf, ids: bool, text: &LanguageFlags, device: &DeviceFlags) -> InferenceConfig {
-        InferenceConfig { model, ids, languages: text.languages(), device: device.options(), workers: self.wanted() }
+    pub fn inference(&self, models: Vec<PathBuf>, text: &LanguageFlags, device: &DeviceFlags) -> InferenceConfig {
+        let timeout = Timeout::DEFAULT;
+        InferenceConfig {
+            models,
+            ids: false,
+            languages: text.languages(),
+            device: device.options(),
+            workers: self.wanted(),
+            timeout,
+        }
     }
 }
 

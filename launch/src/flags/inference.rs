@@ -2,20 +2,20 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use lockstep_model::decode::beam::MAX_BEAM_SIZE;
 use lockstep_spec::{LENGTH_LIMIT, Metric, Precision, ScorerOptions, TranslatorOptions};
 
 use super::hardware::{ClusterFlags, DeviceFlags, WorkerFlags};
 use super::languages::{ColumnFlags, FOR_TEXT, LanguageFlags};
-use super::search::{DecodeFlags, SearchFlags, TestSetFlags};
+use super::search::{DecodeFlags, SamplingFlags, SearchFlags, TestSetFlags};
 use super::values::{choice, count, fp32, fraction};
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct TranslateFlags {
-    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint
-    #[arg(long, value_name = "MODEL")]
-    pub model: PathBuf,
+    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint; several form an ensemble
+    #[arg(long, value_name = "MODEL", num_args = 1.., action = ArgAction::Set, required = true)]
+    pub model: Vec<PathBuf>,
     /// One sentence a line, plain or compressed [default: standard input]
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
@@ -28,30 +28,39 @@ pub struct TranslateFlags {
     /// Write a JSON object a line, with each hypothesis's text, ids and score
     #[arg(long)]
     pub json: bool,
-    /// The most hypotheses for a sentence; more than 1 needs --json
+    /// The most hypotheses for a line, or its samples; more than 1 needs --json
     #[arg(long, value_name = "N", default_value_t = TranslatorOptions::default().n_best, value_parser = count(1, MAX_BEAM_SIZE))]
     pub n_best: usize,
     /// Time each op of the first batch's encoder and of one of its decoding steps, and log the times
     #[arg(long)]
     pub profile: bool,
+    /// Translate each sentence of a line by itself, and join them with the line's own spacing
+    #[arg(long, conflicts_with = "ids")]
+    pub split_sentences: bool,
 
+    #[command(flatten)]
+    pub bulk: BulkFlags,
     #[command(flatten)]
     pub search: SearchFlags,
     #[command(flatten)]
     pub decode: DecodeFlags,
+    #[command(flatten)]
+    pub sampling: SamplingFlags,
     #[command(flatten)]
     pub languages: LanguageFlags,
     #[command(flatten)]
     pub device: DeviceFlags,
     #[command(flatten)]
     pub workers: WorkerFlags,
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
 }
 
 #[derive(Args, Clone)]
 pub struct EvalFlags {
-    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint
-    #[arg(long, value_name = "MODEL")]
-    pub model: PathBuf,
+    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint; several form an ensemble
+    #[arg(long, value_name = "MODEL", num_args = 1.., action = ArgAction::Set, required = true)]
+    pub model: Vec<PathBuf>,
     /// Score every checkpoint of the run
     #[arg(long)]
     pub all: bool,
@@ -89,11 +98,11 @@ pub struct EvalFlags {
     pub cluster: ClusterFlags,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct ScoreFlags {
-    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint
-    #[arg(long, value_name = "MODEL")]
-    pub model: PathBuf,
+    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint; several form an ensemble
+    #[arg(long, value_name = "MODEL", num_args = 1.., action = ArgAction::Set, required = true)]
+    pub model: Vec<PathBuf>,
     /// One sentence a line, plain or compressed; `-` is standard input
     #[arg(long, value_name = "FILE")]
     pub source: Option<PathBuf>,
@@ -103,7 +112,7 @@ pub struct ScoreFlags {
     /// Instead of those two, a sentence, a tab and its translation on each line; it is read as --source is
     #[arg(long, value_name = "FILE", conflicts_with_all = ["source", "target"])]
     pub tsv: Option<PathBuf>,
-    /// Or TMX, XLIFF, CSV, TSV, JSON Lines or Parquet, of which untranslated records are left out
+    /// Or TMX, XLIFF, CSV, TSV, JSON Lines or Parquet, with a score for each record
     #[arg(long, value_name = "FILE", conflicts_with_all = ["source", "target", "tsv"])]
     pub corpus: Option<PathBuf>,
     /// Gets each pair's natural log-probability [default: standard output]
@@ -124,7 +133,51 @@ pub struct ScoreFlags {
     pub dtype: Precision,
 
     #[command(flatten)]
+    pub bulk: BulkFlags,
+    #[command(flatten)]
     pub columns: ColumnFlags,
+    #[command(flatten)]
+    pub languages: LanguageFlags,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+    #[command(flatten)]
+    pub workers: WorkerFlags,
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
+}
+
+#[derive(Args, Clone)]
+pub struct BulkFlags {
+    /// Keep the lines that --output has from an earlier try, and go on after them
+    #[arg(long, requires = "output")]
+    pub resume: bool,
+    /// Give a line that cannot be read a warning and an empty answer, and go on
+    #[arg(long)]
+    pub skip_bad_lines: bool,
+}
+
+#[derive(Args)]
+pub struct ServeFlags {
+    /// A model's folder, hf://ORG/NAME, or a run's folder for its newest good checkpoint; several form an ensemble
+    #[arg(long, value_name = "MODEL", num_args = 1.., action = ArgAction::Set, required = true)]
+    pub model: Vec<PathBuf>,
+    /// The address to listen on; 0.0.0.0 admits other machines
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, value_name = "N", default_value_t = 5000, value_parser = count(0, u16::MAX))]
+    pub port: u16,
+    /// Serve a run's best model, or its newest while it has no best, and take up each new one
+    #[arg(long)]
+    pub watch: bool,
+    /// Translate only for clients that send one of this file's lines as `api_key`
+    #[arg(long, value_name = "FILE")]
+    pub api_key_file: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub search: SearchFlags,
+    #[command(flatten)]
+    pub decode: DecodeFlags,
     #[command(flatten)]
     pub languages: LanguageFlags,
     #[command(flatten)]

@@ -36,7 +36,7 @@ pub use config_file::parse_toml;
 pub use corpus::PrepareFlags;
 pub use files::{BleuFlags, DownloadFlags, ExportFlags, ExportFormat, InspectFlags};
 pub use hardware::{ClusterFlags, DeviceFlags};
-pub use inference::{AverageFlags, EvalFlags, ScoreFlags, TranslateFlags};
+pub use inference::{AverageFlags, BulkFlags, EvalFlags, ScoreFlags, ServeFlags, TranslateFlags};
 pub use train::{SyntheticLengths, TrainFlags};
 
 use crate::failure::{Failure, refuse};
@@ -76,6 +76,9 @@ pub enum Command {
     /// Translate text, one sentence a line
     #[command(after_help = "Example:\n  lockstep translate --model run --input test.en --output test.out.de")]
     Translate(TranslateFlags),
+    /// Translate over HTTP, for clients of LibreTranslate
+    #[command(after_help = "Example:\n  lockstep serve --model run/best --source-lang en --target-lang de")]
+    Serve(ServeFlags),
     /// Translate a test set with one checkpoint or all of a run's, and score it
     #[command(after_help = "Example:\n  lockstep eval --model run --bleu-source test.en --bleu-ref test.de --all")]
     Eval(EvalFlags),

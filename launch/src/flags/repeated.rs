@@ -8,27 +8,37 @@ use clap::{Arg, ArgAction, Command};
 
 /// `arguments` are the command line's own, since overriding a config file is meant.
 pub fn warn_of_dropped_paths(command: &Command, arguments: &[OsString]) {
-    let keep_all = |flag: Arg| if takes_one_path(&flag) { flag.action(ArgAction::Append) } else { flag };
+    let keep_all = |flag: Arg| if takes_later_path(&flag) { flag.action(ArgAction::Append) } else { flag };
     let lenient = command.clone().mut_subcommands(|subcommand| subcommand.mut_args(keep_all)).ignore_errors(true);
     // Mistakes on the command line are reported when it is parsed in earnest.
     let Ok(matches) = lenient.try_get_matches_from(arguments) else { return };
     let Some((name, given)) = matches.subcommand() else { return };
     let flags = command.find_subcommand(name).into_iter().flat_map(Command::get_arguments);
-    for flag in flags.filter(|flag| takes_one_path(flag)) {
-        let paths = Vec::from_iter(given.get_many::<PathBuf>(flag.get_id().as_str()).into_iter().flatten());
+    for flag in flags.filter(|flag| takes_later_path(flag)) {
+        let occurrences = given.get_occurrences::<PathBuf>(flag.get_id().as_str()).into_iter().flatten();
+        let paths =
+            Vec::from_iter(occurrences.map(|paths| Vec::from_iter(paths.map(|path| path.to_string_lossy())).join(" ")));
         let Some((used, earlier)) = paths.split_last() else { continue };
+        let name = flag.get_long().unwrap_or_default();
         for dropped in earlier.iter().filter(|&path| path != used) {
-            tracing::warn!(
-                "--{} takes one path and is given again, so {} is ignored in favour of {}",
-                flag.get_long().unwrap_or_default(),
-                dropped.display(),
-                used.display()
-            );
+            match takes_a_list(flag) {
+                true => tracing::warn!(
+                    "--{name} is given again, so {dropped} is ignored in favour of {used}; to use both, pass --{name} {dropped} {used}"
+                ),
+                false => tracing::warn!(
+                    "--{name} takes one path and is given again, so {dropped} is ignored in favour of {used}"
+                ),
+            }
         }
     }
 }
 
-fn takes_one_path(flag: &Arg) -> bool {
+/// Whether one use of the flag takes several values.
+pub fn takes_a_list(flag: &Arg) -> bool {
+    flag.get_num_args().is_some_and(|count| count.max_values() > 1)
+}
+
+fn takes_later_path(flag: &Arg) -> bool {
     let is_path = flag.get_value_parser().type_id() == TypeId::of::<PathBuf>();
     is_path && !flag.is_positional() && matches!(flag.get_action(), ArgAction::Set)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueHint};
 use lockstep_coordinator::evaluate::TestSetFiles;
 use lockstep_model::decode::beam::MAX_BEAM_SIZE;
-use lockstep_spec::{DecodeOptions, LENGTH_LIMIT, Precision, SearchRequest, TranslatorOptions};
+use lockstep_spec::{DecodeOptions, LENGTH_LIMIT, ModelSpec, Precision, Sampling, SearchRequest, TranslatorOptions};
 use lockstep_text::{BleuTokenizer, SideChoice};
 
 use super::corpus::{tag, tags_or_none};
@@ -47,11 +47,42 @@ pub struct SearchFlags {
     pub decode_batch_size: usize,
 }
 
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingFlags {
+    /// Draw each token from the model's distribution, instead of searching
+    #[arg(long, conflicts_with_all = ["beam_size", "alpha", "greedy"])]
+    sample: bool,
+    /// Draw only among the N likeliest tokens; 0 is all
+    #[arg(long, value_name = "N", requires = "sample", default_value_t = Sampling::default().top_k)]
+    #[arg(value_parser = count(0, ModelSpec::MAX_VOCAB_SIZE))]
+    top_k: usize,
+    /// Draw only among the fewest tokens that have this much of the probability
+    #[arg(long, value_name = "X", requires = "sample", default_value_t = Sampling::default().top_p)]
+    #[arg(value_parser = fp32(values::probability))]
+    top_p: f32,
+    /// Divides the logits, so that below 1 the samples vary less
+    #[arg(long, value_name = "X", requires = "sample", default_value_t = Sampling::default().temperature)]
+    #[arg(value_parser = fp32(values::temperature))]
+    temperature: f32,
+    /// With a line's number, it decides the samples
+    #[arg(long, value_name = "N", requires = "sample", default_value_t = Sampling::default().seed)]
+    #[arg(value_parser = count(0, u64::MAX))]
+    seed: u64,
+}
+
+impl SamplingFlags {
+    pub fn sampling(&self) -> Option<Sampling> {
+        let Self { sample, top_k, top_p, temperature, seed } = *self;
+        sample.then_some(Sampling { temperature, top_k, top_p, seed })
+    }
+}
+
 /// In `train` these names mean something else.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Search")]
 pub struct DecodeFlags {
-    #[arg(help = or_the_models("Longer sources are cut to this, with a warning", TranslatorOptions::default().max_length))]
+    #[arg(help = or_the_models("Longer sources are cut to this, with a warning; a server refuses them", TranslatorOptions::default().max_length))]
     #[arg(long, value_name = "TOKENS", value_parser = count(2, LENGTH_LIMIT))]
     pub max_length: Option<usize>,
     /// The type of activations and matmuls

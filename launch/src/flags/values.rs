@@ -59,6 +59,14 @@ pub fn alpha(text: &str) -> Result<f64, String> {
     real(text, |x| (0.0..=10.0).contains(&x), "a number from 0 to 10")
 }
 
+pub fn probability(text: &str) -> Result<f64, String> {
+    real(text, |x| (f32::MIN_POSITIVE..=1.0).contains(&x), "a number above 0, and at most 1")
+}
+
+pub fn temperature(text: &str) -> Result<f64, String> {
+    real(text, |x| (1e-9..=1000.0).contains(&x), "a number from 1e-9 to 1000; for 0, pass --greedy instead of --sample")
+}
+
 pub fn scale(text: &str) -> Result<f64, String> {
     real(text, |x| x >= 1.0, "a number from 1 to 3.4e38")
 }

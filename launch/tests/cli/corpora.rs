@@ -28,7 +28,8 @@ fn a_corpus_of_records_trains_scores_and_tests_as_plain_files_do() {
             sandbox.events(name).last().unwrap()["settings"],
             sandbox.events("plain").last().unwrap()["settings"]
         );
-        assert_eq!(sandbox.run(&format!("score --model plain --corpus {file} {LANGUAGES}")).succeeds().output, scores);
+        let scored = sandbox.run(&format!("score --model plain --corpus {file} {LANGUAGES}"));
+        assert_eq!(scored.ends(0, &["1 untranslated record"]).output, format!("{scores}-inf\n"));
         sandbox.run(&format!("train --model-dir {name} --train-steps 3")).ends(0, &["from step 2"]);
     }
     sandbox.run("prepare --tsv en --columns 1 2 --output store").is_refused(&["--columns", "--corpus"]);

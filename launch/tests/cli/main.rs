@@ -5,12 +5,16 @@ mod support;
 #[cfg(target_os = "linux")]
 mod auto;
 #[cfg(target_os = "linux")]
+mod bulk;
+#[cfg(target_os = "linux")]
 mod cluster;
 mod config_file;
 mod corpora;
 mod decoding;
 mod demo;
+mod documents;
 mod download;
+mod ensembles;
 #[cfg(target_os = "linux")]
 mod evaluation;
 mod export;
@@ -43,6 +47,8 @@ mod records;
 mod remembering;
 mod resume;
 mod same_step;
+#[cfg(target_os = "linux")]
+mod serving;
 #[cfg(target_os = "linux")]
 mod signals;
 mod statistics;

@@ -3,15 +3,16 @@
 
 use std::ops::Range;
 
-use lockstep_graph::ops::{AdvanceBeams, BeamRows, ConstrainLogits, Hypotheses, Stopping, TopCandidates};
+use lockstep_graph::ops::{AdvanceBeams, BeamOptions, BeamRows, Hypotheses, Stopping};
 use lockstep_graph::{DType, Error, Graph, Plan, Rows, Shape, Target, ValueId};
 pub use lockstep_spec::Hypothesis;
-use lockstep_spec::{DecodeOptions, Dropouts, EarlyStopping, ModelSpec, SpecialTokens};
+use lockstep_spec::{DecodeOptions, Dropouts, EarlyStopping, Ensemble, ModelSpec, SourceOptions, SpecialTokens};
 
+use super::candidates::{Choice, feed_sentences};
 use crate::batch::{Feed, SENTENCES, SOURCE, Sentences, TOKEN_COUNTS};
+use crate::ensemble;
 use crate::inference::inference_plan;
-use crate::transformer::{Logits, SelfAttention, Transformer};
-use crate::weights;
+use crate::transformer::{SelfAttention, Transformer};
 
 pub const ENCODE: &str = "encode";
 pub const STEP: &str = "step";
@@ -32,6 +33,7 @@ const POSITIONS: &str = "search.positions";
 const SLOTS: &str = "search.slots";
 const SPANS: &str = "search.spans";
 const LIMITS: &str = "search.limits";
+const OPTIONS: &str = "search.options";
 const FAILED: &str = "search.failed";
 const ALIVE: &str = "search.alive";
 const FINISHED: &str = "search.finished";
@@ -110,36 +112,47 @@ impl BeamSearch {
         2 * self.settings.beam_size + if self.settings.min_length > 0 { 2 } else { 0 }
     }
 
-    fn stopping(&self) -> Stopping {
-        match self.settings.transformers.map(|rules| rules.early_stopping) {
-            None => Stopping::Proven,
-            Some(EarlyStopping::AtOnce) => Stopping::AtOnce,
-            Some(EarlyStopping::Never) if self.settings.alpha > 0.0 => Stopping::AtLimit,
-            Some(EarlyStopping::Never | EarlyStopping::Heuristic) => Stopping::AtPresentLength,
-        }
+    fn beam_options(&self, own: &SourceOptions) -> BeamOptions {
+        let beam_size = own.beam_size.map_or(self.settings.beam_size, |own| own.clamp(1, self.settings.beam_size));
+        let alpha = own.alpha.unwrap_or(self.settings.alpha);
+        let (stopping, alpha) = match self.settings.transformers.map(|rules| rules.early_stopping) {
+            None => (Stopping::Proven, alpha),
+            // For transformers, one beam is a greedy search.
+            Some(_) if beam_size == 1 => (Stopping::AtOnce, 0.0),
+            Some(EarlyStopping::AtOnce) => (Stopping::AtOnce, alpha),
+            Some(EarlyStopping::Never) if alpha > 0.0 => (Stopping::AtLimit, alpha),
+            Some(EarlyStopping::Never | EarlyStopping::Heuristic) => (Stopping::AtPresentLength, alpha),
+        };
+        let n_best = own.n_best.unwrap_or(self.n_best).clamp(1, beam_size);
+        BeamOptions { beam_size: beam_size as u32, n_best: n_best as u32, stopping: stopping as u32, alpha }
     }
 
-    pub fn plan(&self, spec: ModelSpec, target: &dyn Target) -> Result<Plan, Error> {
-        let mut encode = weights::parameter_layout(spec);
+    pub fn plan(&self, models: impl Into<Ensemble>, target: &dyn Target) -> Result<Plan, Error> {
+        let ensemble = models.into();
+        let mut encode = ensemble::parameter_layout(&ensemble);
         let sentences = encode.live_rows(SENTENCES, self.max_sentences);
         let source = Sentences::declare(&mut encode, SOURCE, sentences, self.source_capacity());
-        let model = Transformer::new(&mut encode, spec, Dropouts::default(), self.positions());
-        let encoded = model.encode(&mut encode, source);
-        let memory = model.cross_attention_key_values(&mut encode, encoded, source);
-        for (layer, &key_value) in memory.key_values.iter().enumerate() {
-            encode.keep(key_value, &format!("memory.{layer}"));
-        }
+        let members = ensemble::each(&mut encode, &ensemble, |g, _, spec| {
+            let model = Transformer::new(g, spec, Dropouts::default(), self.positions());
+            let encoded = model.encode(g, source);
+            let memory = model.cross_attention_key_values(g, encoded, source);
+            for (layer, &key_value) in memory.key_values.iter().enumerate() {
+                g.keep(key_value, &g.scoped_name(&format!("memory.{layer}")));
+            }
+            (model, memory)
+        });
 
         let mut step = encode.sibling();
+        let spec = ensemble.first();
         self.step(&mut step, sentences, spec.vocab_size, spec.special_tokens(), target, |g, rows| {
             let last = Sentences { ids: rows.ids, positions: rows.positions, spans: rows.spans, dropout_keys: None };
-            let decoded = model.decode(g, last, SelfAttention::KvCache(rows), &memory);
-            let Logits { weight, bias } = model.logits(g);
-            let weight = g.padded(weight);
-            let bias = bias.map(|bias| g.padded_bias(bias));
-            g.scoped("logits", |g| g.linear(decoded, weight, bias))
+            ensemble::mean_logits(g, &ensemble, |g, index, _| {
+                let (model, memory) = &members[index];
+                let decoded = model.decode(g, last, SelfAttention::KvCache(rows), memory);
+                model.project(g, decoded)
+            })
         });
-        inference_plan(spec, self.settings.precision, vec![(ENCODE, encode), (STEP, step)], target)
+        inference_plan(&ensemble, self.settings.precision, vec![(ENCODE, encode), (STEP, step)], target)
     }
 
     /// Appends one step of the search over whatever model `logits` builds.
@@ -152,7 +165,7 @@ impl BeamSearch {
         target: &dyn Target,
         logits: impl FnOnce(&mut Graph, &BeamRows) -> ValueId,
     ) {
-        let DecodeOptions { beam_size, alpha, min_length, no_repeat_ngram_size, transformers, .. } = self.settings;
+        let beam_size = self.settings.beam_size;
         let slots = Rows::Fixed(self.max_sentences * beam_size);
         let count = g.persistent(ROWS, DType::U32, Shape::SCALAR);
         let live = Rows::Live { count, capacity: slots.capacity() };
@@ -172,55 +185,16 @@ impl BeamSearch {
             scores: g.persistent(&format!("{list}.scores"), DType::F32, slots.by(1)),
         });
         let [limits, failed] = [LIMITS, FAILED].map(|name| g.persistent(name, DType::U32, sentences.by(1)));
+        let options = g.persistent(OPTIONS, DType::U32, sentences.by(BeamOptions::COLUMNS));
 
-        let logits = logits(g, &rows);
-        let ids = g.temporary(DType::U32, live.by(2 * beam_size));
-        let log_probabilities = g.temporary(DType::F32, live.by(2 * beam_size));
-        // Without a minimum length, the Model Garden's search may choose the padding id.
-        let banned_id = transformers.map_or(min_length > 0, |rules| rules.bans_padding).then_some(special.pad);
-        let mut candidates = TopCandidates {
-            logits,
-            vocabulary,
-            banned_logit: None,
-            positions: rows.positions,
-            excluded_id: banned_id,
-            eos_id: special.eos,
-            min_length,
-            ids,
-            log_probabilities,
-        };
-        let rules = transformers.unwrap_or_default();
-        if no_repeat_ngram_size > 0 || rules.forced_bos.is_some() || rules.forces_eos || rules.renormalizes {
-            let banned_logit = g.temporary(DType::F32, live.by(1));
-            g.push(ConstrainLogits {
-                logits,
-                vocabulary,
-                positions: rows.positions,
-                slots: rows.slots,
-                history: alive.ids,
-                limits,
-                banned_id,
-                eos_id: special.eos,
-                min_length,
-                ngram_size: no_repeat_ngram_size,
-                start_id: special.decoder_start,
-                forced_first: rules.forced_bos,
-                forces_eos: rules.forces_eos,
-                banned_logit,
-            });
-            candidates.banned_logit = (!rules.renormalizes).then_some(banned_logit);
-            candidates.excluded_id = None;
-            candidates.min_length = 0;
-        }
-        g.push(candidates);
+        let choice = Choice { logits: logits(g, &rows), vocabulary, special, rows: &rows, history: alive.ids, limits };
+        let [candidate_ids, candidate_log_probabilities] = choice.candidates(g, &self.settings);
         g.push(AdvanceBeams {
-            candidate_ids: ids,
-            candidate_log_probabilities: log_probabilities,
+            candidate_ids,
+            candidate_log_probabilities,
             limits,
+            options,
             eos_id: special.eos,
-            alpha,
-            n_best: self.n_best,
-            stopping: self.stopping(),
             prunes: target.lets_rows_grow(),
             rows,
             alive,
@@ -231,15 +205,20 @@ impl BeamSearch {
 
     /// What to write before [`ENCODE`]. Each source ends in EOS, and they are no more than [`Self::batch_size`].
     pub fn feed(&self, spec: ModelSpec, sources: &[&[u32]]) -> Feed {
+        self.feed_each(spec, sources, &vec![SourceOptions::default(); sources.len()])
+    }
+
+    /// As [`Self::feed`], for sources with `options` of their own.
+    pub fn feed_each(&self, spec: ModelSpec, sources: &[&[u32]], options: &[SourceOptions]) -> Feed {
         let lengths: Vec<u32> = sources.iter().map(|source| source.len() as u32).collect();
         let limits: Vec<u32> = sources.iter().map(|source| self.settings.limit(source.len()) as u32).collect();
-        let mut feed = self.start(spec.special_tokens(), &limits);
+        let mut feed = self.start(spec.special_tokens(), &limits, options);
         feed.sentences(SOURCE, &lengths, sources.iter().copied().flatten().copied());
         feed
     }
 
     /// Gives each sentence one empty hypothesis of log-probability 0, and its limit on length.
-    pub fn start(&self, special: SpecialTokens, limits: &[u32]) -> Feed {
+    pub fn start(&self, special: SpecialTokens, limits: &[u32], options: &[SourceOptions]) -> Feed {
         let sentences = 0..limits.len() as u32;
         let beam_size = self.settings.beam_size as u32;
         let mut feed = Feed::default();
@@ -247,6 +226,8 @@ impl BeamSearch {
         feed.set(ROWS, [sentences.end]);
         feed.set(CACHE_SHAPE, [self.cache_positions(limits.len()) as u32, sentences.end * beam_size]);
         feed.set(LIMITS, limits.iter().copied());
+        feed.set(OPTIONS, options.iter().flat_map(|own| bytemuck::cast::<_, [u32; 4]>(self.beam_options(own))));
+        feed_sentences(&mut feed, &self.settings, options);
         feed.set(SLOTS, sentences.clone().map(|sentence| sentence * beam_size));
         feed.set(SPANS, sentences.clone().flat_map(|sentence| [sentence, 1]));
         feed.set(IDS, vec![special.decoder_start; limits.len()]);
@@ -273,10 +254,11 @@ impl BeamSearch {
     pub fn results(&self, sentences: usize, eos: u32, bytes: &[u8]) -> Vec<Option<Searched>> {
         let mut rest: &[u32] = bytemuck::cast_slice(bytes);
         let values = self.result_values(sentences).map(|(_, words)| rest.split_off(..words).expect("all were read"));
-        let [failed, limits, lists @ ..] = values;
+        let [failed, limits, options, lists @ ..] = values;
+        let options: &[BeamOptions] = bytemuck::cast_slice(options);
         let list = |sentence: usize, finished: bool| -> Vec<Hypothesis> {
             let [ids, lengths, scores] = lists.as_chunks().0[usize::from(finished)];
-            let slots = sentence * self.settings.beam_size..(sentence + 1) * self.settings.beam_size;
+            let slots = (sentence * self.settings.beam_size..).take(options[sentence].beam_size as usize);
             let hypothesis = |slot: usize| Hypothesis {
                 ids: ids[slot * self.max_length()..][..lengths[slot] as usize].to_vec(),
                 score: f32::from_bits(scores[slot]),
@@ -294,7 +276,7 @@ impl BeamSearch {
             let alive = list(sentence, false);
             let mut finished = list(sentence, true);
             // Only the limit ends the Model Garden's search while its best alive hypothesis is ahead.
-            let penalty = |length| Stopping::Proven.length_penalty(length, self.settings.alpha);
+            let penalty = |length| Stopping::Proven.length_penalty(length, options[sentence].alpha);
             let leader = alive.first().map(|best| best.score / penalty(best.ids.len()));
             for hypothesis in &mut finished {
                 hypothesis.finished = hypothesis.ids.last() == Some(&eos);
@@ -310,11 +292,12 @@ impl BeamSearch {
     }
 
     /// The values that hold the results, each with the words that so many sentences fill.
-    fn result_values(&self, sentences: usize) -> [(String, usize); 8] {
+    fn result_values(&self, sentences: usize) -> [(String, usize); 9] {
         let slots = sentences * self.settings.beam_size;
         [
             (FAILED.into(), sentences),
             (LIMITS.into(), sentences),
+            (OPTIONS.into(), sentences * BeamOptions::COLUMNS),
             (format!("{ALIVE}.ids"), slots * self.max_length()),
             (format!("{ALIVE}.lengths"), slots),
             (format!("{ALIVE}.scores"), slots),

@@ -1,3 +1,4 @@
 //! Ways to decode a translation from a model.
 
 pub mod beam;
+mod candidates;

@@ -73,7 +73,7 @@ fn search_with(
     });
 
     let mut device = backend.load(Plan::new(vec![(STEP, g.verified().unwrap())], &*backend.target));
-    feed(&mut *device, search.start(SpecialTokens::DEFAULT, limits));
+    feed(&mut *device, search.start(SpecialTokens::DEFAULT, limits, &vec![Default::default(); limits.len()]));
     let mut steps = 0;
     while let rows @ 1.. = device.read_one::<u32>(ROWS).unwrap() as usize {
         steps += 1;

@@ -130,7 +130,7 @@ pub fn forward(
     for (id, name) in [(built.encoded, "encoded"), (logits, "logits"), (built.scores, "scores"), (built.loss, "loss")] {
         g.keep(id, name);
     }
-    let plan = inference_plan(spec, precision, vec![("forward", g)], &*backend.target).unwrap();
+    let plan = inference_plan(&spec.into(), precision, vec![("forward", g)], &*backend.target).unwrap();
 
     let mut device = backend.load_model(plan, spec, &model.weights, max_length);
     feed(&mut *device, micro_batch(spec, pairs, 0, side_tokens(pairs, 1), 0, 0));

@@ -1,7 +1,7 @@
 //! How a pretrained model is told its languages.
 
 use lockstep_spec::setting::{SOURCE_LANG, TARGET_LANG};
-use lockstep_spec::{Family, Setting};
+use lockstep_spec::{Family, Languages, Setting};
 
 use super::Pretrained;
 
@@ -15,16 +15,26 @@ impl Pretrained {
     }
 
     /// The id that each sentence of `side` starts with, if any.
-    pub fn first_id(&self, side: usize) -> Result<Option<u32>, String> {
+    pub fn first_id(&self, side: usize, languages: &Languages) -> Result<Option<u32>, String> {
         if self.stored.family == Some(Family::Bart) {
             return Ok(self.tables[side].ids.get("<s>").copied());
         }
         if !self.marks_both_sides() {
             return Ok(None);
         }
-        let languages = &self.stored.languages;
         let (setting, code) = [(SOURCE_LANG, &languages.source), (TARGET_LANG, &languages.target)][side];
         self.language_id(setting, code.as_deref()).map(Some)
+    }
+
+    /// The codes among which `side` can be chosen. The language that it was given is the only one.
+    pub fn language_codes(&self, side: usize) -> Vec<String> {
+        let Languages { source, target, prefix } = &self.stored.languages;
+        let in_prefix = prefix.as_deref().and_then(target_code).filter(|_| side == 1).map(|(code, _)| code);
+        match in_prefix.or([source, target][side].as_deref()) {
+            Some(given) => vec![code_of(given).into()],
+            None if side == 1 || self.marks_both_sides() => self.languages.keys().cloned().collect(),
+            None => Vec::new(),
+        }
     }
 
     /// Refuses languages that are misspelt, and if they are `required`, those that are missing.
@@ -32,34 +42,41 @@ impl Pretrained {
         let languages = &self.stored.languages;
         for (side, code) in [&languages.source, &languages.target].into_iter().enumerate() {
             if required || code.is_some() {
-                self.first_id(side)?;
+                self.first_id(side, languages)?;
             }
         }
         let prefix = languages.prefix.as_deref().unwrap_or_default();
         if languages.target.is_some() || target_code(prefix).is_some() {
-            self.split_target_language(prefix)?;
+            self.split_target_language(prefix, languages)?;
         }
         Ok(())
     }
 
     /// The id of the target's language, where a translation starts with it.
-    pub fn target_language_id(&self) -> Option<u32> {
-        self.first_id(1).ok().flatten().filter(|_| self.marks_both_sides())
+    pub fn target_language_id(&self, languages: &Languages) -> Option<u32> {
+        self.first_id(1, languages).ok().flatten().filter(|_| self.marks_both_sides())
     }
 
     /// The `>>deu<<` that a Marian model's sources are given for the target's language, unless its prefix has one.
     pub fn target_language_tag(&self) -> Option<&str> {
         let prefix = self.stored.languages.prefix.as_deref().unwrap_or_default();
-        let (id, _) = self.split_target_language(prefix).ok().filter(|_| target_code(prefix).is_none())?;
+        let (id, _) = self
+            .split_target_language(prefix, &self.stored.languages)
+            .ok()
+            .filter(|_| target_code(prefix).is_none())?;
         self.tokens[0][id? as usize].as_deref()
     }
 
     /// A Marian model with several target languages takes one as `>>deu<<`. Gives its id, and the rest of the `source`.
-    pub(super) fn split_target_language<'a>(&self, source: &'a str) -> Result<(Option<u32>, &'a str), String> {
+    pub(super) fn split_target_language<'a>(
+        &self,
+        source: &'a str,
+        languages: &Languages,
+    ) -> Result<(Option<u32>, &'a str), String> {
         if self.languages.is_empty() || self.stored.family != Some(Family::Marian) {
             return Ok(self.split_unchecked_language(0, source));
         }
-        match (target_code(source), self.stored.languages.target.as_deref()) {
+        match (target_code(source), languages.target.as_deref()) {
             (Some((code, rest)), _) => Ok((Some(self.language_id(TARGET_LANG, Some(code))?), rest)),
             (None, None) if self.languages.len() == 1 => Ok((None, source)),
             (None, given) => Ok((Some(self.language_id(TARGET_LANG, given)?), source)),

@@ -105,12 +105,15 @@ impl Pretrained {
     }
 
     /// With the prefix, the language and EOS.
-    pub fn encode(&self, side: usize, text: &str) -> Result<Vec<u32>, String> {
-        let mut ids = Vec::from_iter(self.first_id(side)?);
-        let prefix = self.stored.languages.prefix.as_deref().filter(|_| side == 0).unwrap_or_default();
+    pub fn encode(&self, side: usize, text: &str, languages: &Languages) -> Result<Vec<u32>, String> {
+        let mut ids = Vec::from_iter(self.first_id(side, languages)?);
+        let prefix = languages.prefix.as_deref().filter(|_| side == 0).unwrap_or_default();
         let prefixed = format!("{prefix}{text}");
-        let (language, text) =
-            if side == 0 { self.split_target_language(&prefixed)? } else { self.split_unchecked_language(side, text) };
+        let (language, text) = if side == 0 {
+            self.split_target_language(&prefixed, languages)?
+        } else {
+            self.split_unchecked_language(side, text)
+        };
         ids.extend(language);
         let mut plain_start = 0;
         for found in self.reserved.find_iter(text) {

@@ -8,5 +8,6 @@ mod lines;
 mod pretrained;
 mod records;
 mod scores;
+mod segment;
 mod support;
 mod vocabulary;

@@ -12,6 +12,7 @@ impl Kernels<'_> {
             [op.positions, op.slots, op.history, op.limits].map(|id| operands.slice::<u32>(id));
         let max_length = operands.value(op.history).shape.columns;
         let beam_size = history.len() / max_length / limits.len();
+        let forced_first = op.forced_first.map(|id| operands.slice::<u32>(id));
         let results = operands.slice_mut::<f32>(op.banned_logit).chunks_mut(ROWS_PER_TASK);
         self.team.for_each(
             operands.matrix_mut(op.logits).bands(ROWS_PER_TASK).zip(results),
@@ -20,7 +21,9 @@ impl Kernels<'_> {
                     let slot = slots[whole_row] as usize;
                     let so_far = &history[slot * max_length..][..positions[whole_row] as usize];
                     let logits = cast_slice_mut(band.piece_mut(row, 0, op.vocabulary).bytes);
-                    results[row] = constrain(op, logits, so_far, limits[slot / beam_size] as usize);
+                    let sentence = slot / beam_size;
+                    let first = forced_first.map(|ids| ids[sentence]);
+                    results[row] = constrain(op, logits, so_far, limits[sentence] as usize, first);
                 }
             },
         );
@@ -28,10 +31,10 @@ impl Kernels<'_> {
 }
 
 /// Returns the logit that stands for the banned ones.
-fn constrain(op: &ConstrainLogits, logits: &mut [f32], so_far: &[u32], limit: usize) -> f32 {
+fn constrain(op: &ConstrainLogits, logits: &mut [f32], so_far: &[u32], limit: usize, forced_first: Option<u32>) -> f32 {
     let position = so_far.len();
     let forced_eos = (op.forces_eos && position + 1 == limit).then_some(op.eos_id);
-    if let Some(forced) = forced_eos.or(op.forced_first.filter(|_| position == 0)) {
+    if let Some(forced) = forced_eos.or(forced_first.filter(|_| position == 0)) {
         logits.fill(f32::NEG_INFINITY);
         logits[forced as usize] = 0.0;
         return f32::NEG_INFINITY;

@@ -8,6 +8,7 @@ mod cached_attention;
 mod constrain;
 mod digest;
 mod embed;
+mod ensemble;
 mod layer_norm;
 mod linear;
 mod loss;
@@ -15,6 +16,7 @@ mod muon;
 mod pointwise;
 mod quantize;
 mod reduce;
+mod sample;
 mod search;
 mod timer;
 mod update;
@@ -88,6 +90,9 @@ impl Kernels<'_> {
             Op::CachedAttention(op) => self.cached_attention(op),
             Op::ConstrainLogits(op) => self.constrain_logits(op),
             Op::TopCandidates(op) => self.top_candidates(op),
+            Op::SampleCandidate(op) => self.sample_candidate(op),
+            Op::MixLogits(op) => self.mix_logits(op),
+            Op::ScoreLogits(op) => self.score_logits(op),
             Op::AdvanceBeams(op) => self.advance_beams(op),
         }
         Ok(())
@@ -123,6 +128,7 @@ impl Workspace {
                 (vocabulary, loss::logit_floats(&graph[op.input], vocabulary))
             }
             Op::StageWeight(op) if op.weight == op.copy => (Matmuls::in_place_scratch(columns(op.copy)), 0),
+            Op::SampleCandidate(op) => (rows_of(1, op.logits), 0),
             Op::Muon(op) => muon::workspace(op),
             Op::Digest(op) => (0, digest::shared_floats(op)),
             Op::Quantize(op) => (rows_of(1, op.input), 2 * graph[op.input].shape.rows.capacity().div_ceil(BAND)),
@@ -149,6 +155,8 @@ impl Workspace {
             | Op::StopTimer(_)
             | Op::ConstrainLogits(_)
             | Op::TopCandidates(_)
+            | Op::MixLogits(_)
+            | Op::ScoreLogits(_)
             | Op::AdvanceBeams(_) => (0, 0),
         };
         // With a common size, a thread's scratch stays in its own cache from op to op.

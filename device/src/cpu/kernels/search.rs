@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use lockstep_graph::ops::{AdvanceBeams, Hypotheses, Stopping, TopCandidates};
+use lockstep_graph::ops::{AdvanceBeams, BeamOptions, Hypotheses, Stopping, TopCandidates};
 
 use super::Kernels;
 use crate::cpu::arena::Operands;
@@ -31,17 +31,22 @@ impl Kernels<'_> {
     pub(super) fn advance_beams(&mut self, op: &AdvanceBeams) {
         let operands = self.operands;
         let limits = &operands.slice::<u32>(op.limits)[..operands.live_rows(op.limits)];
-        let beam_size = operands.value(op.candidate_ids).shape.columns / 2;
+        let options = operands.slice::<BeamOptions>(op.options);
+        let slots_each = operands.value(op.candidate_ids).shape.columns / 2;
         let max_length = operands.value(op.rows.lineage).shape.columns;
-        let mut beams = Beams {
-            beam_size,
+        let beams = |sentence: usize| Beams {
+            slots: sentence * slots_each..sentence * slots_each + options[sentence].beam_size as usize,
+            candidates_each: 2 * slots_each,
             max_length,
+            limit: limits[sentence] as usize,
             eos_id: op.eos_id,
-            alpha: op.alpha,
-            n_best: op.n_best,
-            stopping: op.stopping,
+            alpha: options[sentence].alpha,
+            n_best: options[sentence].n_best as usize,
+            stopping: options[sentence].stopping(),
             candidate_ids: operands.slice(op.candidate_ids),
             candidate_scores: operands.slice(op.candidate_log_probabilities),
+        };
+        let mut lists = Lists {
             alive: List::new(operands, op.alive),
             finished: List::new(operands, op.finished),
             lineage: operands.slice_mut(op.rows.lineage),
@@ -54,7 +59,8 @@ impl Kernels<'_> {
         for (sentence, [first, count]) in spans.iter_mut().enumerate().filter(|(_, [_, count])| *count > 0) {
             let rows = *first as usize..(*first + *count) as usize;
             let position = positions[rows.start];
-            let outcome = beams.advance(sentence, rows, position as usize, limits[sentence] as usize);
+            let beams = beams(sentence);
+            let outcome = beams.advance(&mut lists, rows, position as usize);
             failed[sentence] = match outcome {
                 Outcome::NotANumber => AdvanceBeams::NOT_A_NUMBER,
                 Outcome::GoesOn if position + 1 >= cache_positions => AdvanceBeams::CACHE_FULL,
@@ -62,8 +68,8 @@ impl Kernels<'_> {
             };
             *count = match outcome {
                 Outcome::GoesOn if failed[sentence] != 0 => 0,
-                Outcome::GoesOn if op.prunes => beams.contenders(sentence, limits[sentence] as usize) as u32,
-                Outcome::GoesOn => beam_size as u32,
+                Outcome::GoesOn if op.prunes => beams.contenders(&lists) as u32,
+                Outcome::GoesOn => beams.slots.len() as u32,
                 Outcome::Done | Outcome::NotANumber => 0,
             };
         }
@@ -71,9 +77,9 @@ impl Kernels<'_> {
         let mut row = 0;
         for (sentence, [first, count]) in spans.iter_mut().enumerate() {
             *first = row as u32;
-            for slot in (sentence * beam_size..).take(*count as usize) {
-                let length = beams.alive.lengths[slot];
-                ids[row] = beams.alive.ids[slot * max_length + length as usize - 1];
+            for slot in (sentence * slots_each..).take(*count as usize) {
+                let length = lists.alive.lengths[slot];
+                ids[row] = lists.alive.ids[slot * max_length + length as usize - 1];
                 positions[row] = length;
                 slots[row] = slot as u32;
                 row += 1;
@@ -155,26 +161,33 @@ enum Outcome {
     NotANumber,
 }
 
+/// The hypotheses of all sentences.
+struct Lists<'a> {
+    alive: List<'a>,
+    finished: List<'a>,
+    lineage: &'a mut [u32],
+}
+
+/// The search of one sentence.
 struct Beams<'a> {
-    beam_size: usize,
+    /// As many as its beam size.
+    slots: Range<usize>,
+    candidates_each: usize,
     max_length: usize,
+    limit: usize,
     eos_id: u32,
     alpha: f32,
     n_best: usize,
     stopping: Stopping,
     candidate_ids: &'a [u32],
     candidate_scores: &'a [f32],
-    alive: List<'a>,
-    finished: List<'a>,
-    lineage: &'a mut [u32],
 }
 
 impl Beams<'_> {
-    /// Extends the hypotheses of one sentence, which have `length` ids and ran as `rows`.
-    fn advance(&mut self, sentence: usize, rows: Range<usize>, length: usize, limit: usize) -> Outcome {
-        let slots = sentence * self.beam_size..(sentence + 1) * self.beam_size;
-        let per_row = 2 * self.beam_size;
-        if rows.clone().any(|row| self.candidate_scores[row * per_row].is_nan()) {
+    /// Extends the hypotheses, which have `length` ids and ran as `rows`.
+    fn advance(&self, lists: &mut Lists<'_>, rows: Range<usize>, length: usize) -> Outcome {
+        let Self { ref slots, candidates_each, limit, .. } = *self;
+        if rows.clone().any(|row| self.candidate_scores[row * candidates_each].is_nan()) {
             return Outcome::NotANumber;
         }
 
@@ -182,10 +195,10 @@ impl Beams<'_> {
         let mut taken = [0; MAX_BEAM_SIZE];
         let mut survivors = [Extension::default(); MAX_BEAM_SIZE];
         let mut survivor_count = 0;
-        for rank in 0..per_row {
+        for rank in 0..2 * slots.len() {
             let heads = rows.clone().zip(slots.clone()).zip(&taken).map(|((row, parent), taken)| {
-                let candidate = row * per_row + taken;
-                let log_probability = self.alive.scores[parent] + self.candidate_scores[candidate];
+                let candidate = row * candidates_each + taken;
+                let log_probability = lists.alive.scores[parent] + self.candidate_scores[candidate];
                 Extension { parent, id: self.candidate_ids[candidate], log_probability }
             });
             let best = heads.reduce(|best, next| if next.log_probability > best.log_probability { next } else { best });
@@ -194,26 +207,27 @@ impl Beams<'_> {
             let is_eos = best.id == self.eos_id;
             let ends = match self.stopping {
                 Stopping::Proven => is_eos,
-                _ => rank < self.beam_size && (is_eos || length + 1 >= limit),
+                _ => rank < slots.len() && (is_eos || length + 1 >= limit),
             };
             // Banned ids fill the candidates where too few are allowed.
             if ends && best.log_probability > f32::NEG_INFINITY {
-                self.finish(slots.clone(), best, length);
+                self.finish(lists, best, length);
             }
-            if !is_eos && survivor_count < self.beam_size {
+            if !is_eos && survivor_count < slots.len() {
                 survivors[survivor_count] = best;
                 survivor_count += 1;
             }
         }
         // A parent has one EOS, so at least half of the extensions survive.
-        self.reorder(slots.clone(), &survivors[..self.beam_size], length);
+        self.reorder(lists, &survivors[..slots.len()], length);
 
-        if length + 1 >= limit || self.is_settled(slots, length + 1, limit) { Outcome::Done } else { Outcome::GoesOn }
+        if length + 1 >= limit || self.is_settled(lists, length + 1) { Outcome::Done } else { Outcome::GoesOn }
     }
 
-    fn is_settled(&self, slots: Range<usize>, length: usize, limit: usize) -> bool {
-        let best_at = |length| self.alive.scores[slots.start] / self.stopping.length_penalty(length, self.alpha);
-        let List { lengths, scores, .. } = &self.finished;
+    fn is_settled(&self, lists: &Lists<'_>, length: usize) -> bool {
+        let Self { ref slots, limit, .. } = *self;
+        let best_at = |length| lists.alive.scores[slots.start] / self.stopping.length_penalty(length, self.alpha);
+        let List { lengths, scores, .. } = &lists.finished;
         let last = slots.end - 1;
         match self.stopping {
             Stopping::Proven => {
@@ -227,49 +241,51 @@ impl Beams<'_> {
         }
     }
 
-    /// How many of a sentence's alive hypotheses may yet be among its `n_best`.
-    fn contenders(&self, sentence: usize, limit: usize) -> usize {
-        let first = sentence * self.beam_size;
-        let worst_wanted = first + self.n_best - 1;
-        if self.stopping != Stopping::Proven || self.finished.lengths[worst_wanted] == 0 {
-            return self.beam_size;
+    /// How many of the alive hypotheses may yet be among its `n_best`.
+    fn contenders(&self, lists: &Lists<'_>) -> usize {
+        let Self { ref slots, limit, .. } = *self;
+        let worst_wanted = slots.start + self.n_best - 1;
+        if self.stopping != Stopping::Proven || lists.finished.lengths[worst_wanted] == 0 {
+            return slots.len();
         }
         let penalty = self.stopping.length_penalty(limit, self.alpha);
-        let alive = &self.alive.scores[first..][..self.beam_size];
-        alive.partition_point(|score| score / penalty >= self.finished.scores[worst_wanted])
+        let alive = &lists.alive.scores[slots.clone()];
+        alive.partition_point(|score| score / penalty >= lists.finished.scores[worst_wanted])
     }
 
     /// Inserts into the finished list, after any equal score.
-    fn finish(&mut self, slots: Range<usize>, ended: Extension, length: usize) {
+    fn finish(&self, lists: &mut Lists<'_>, ended: Extension, length: usize) {
+        let slots = &self.slots;
         let score = ended.log_probability / self.stopping.length_penalty(length + 1, self.alpha);
         let width = self.max_length;
-        let List { ids, lengths, scores } = &mut self.finished;
+        let List { ids, lengths, scores } = &mut lists.finished;
         let Some(place) = slots.clone().find(|&slot| lengths[slot] == 0 || score > scores[slot]) else { return };
         let moved = place..slots.end - 1;
         ids.copy_within(moved.start * width..moved.end * width, (place + 1) * width);
         lengths.copy_within(moved.clone(), place + 1);
         scores.copy_within(moved, place + 1);
-        ids[place * width..][..length].copy_from_slice(&self.alive.ids[ended.parent * width..][..length]);
+        ids[place * width..][..length].copy_from_slice(&lists.alive.ids[ended.parent * width..][..length]);
         ids[place * width + length] = ended.id;
         lengths[place] = length as u32 + 1;
         scores[place] = score;
     }
 
     /// Makes `survivors` the alive hypotheses, each with its parent's ids and lineage.
-    fn reorder(&mut self, slots: Range<usize>, survivors: &[Extension], length: usize) {
+    fn reorder(&self, lists: &mut Lists<'_>, survivors: &[Extension], length: usize) {
+        let slots = self.slots.clone();
         let width = self.max_length;
         let mut column = [0; MAX_BEAM_SIZE];
-        for table in [&mut *self.alive.ids, &mut *self.lineage] {
+        for table in [&mut *lists.alive.ids, &mut *lists.lineage] {
             for position in 0..length {
                 column.iter_mut().zip(survivors).for_each(|(entry, s)| *entry = table[s.parent * width + position]);
                 slots.clone().zip(&column).for_each(|(slot, &entry)| table[slot * width + position] = entry);
             }
         }
         for (slot, survivor) in slots.zip(survivors) {
-            self.alive.ids[slot * width + length] = survivor.id;
-            self.lineage[slot * width + length] = survivor.parent as u32;
-            self.alive.lengths[slot] = length as u32 + 1;
-            self.alive.scores[slot] = survivor.log_probability;
+            lists.alive.ids[slot * width + length] = survivor.id;
+            lists.lineage[slot * width + length] = survivor.parent as u32;
+            lists.alive.lengths[slot] = length as u32 + 1;
+            lists.alive.scores[slot] = survivor.log_probability;
         }
     }
 }

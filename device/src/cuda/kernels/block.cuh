@@ -28,6 +28,20 @@ __device__ __forceinline__ float block_max(float x) {
     return block_reduce(x, minus_infinity(), [](float a, float b) { return fmaxf(a, b); });
 }
 
+// The sum of `term(x)` over a row.
+template <typename Term>
+__device__ __forceinline__ float block_row_sum(const float* row, unsigned width, Term term) {
+    float sum = 0.0f;
+    for (unsigned column = threadIdx.x; column < width; column += blockDim.x) sum += term(row[column]);
+    return block_sum(sum);
+}
+
+__device__ __forceinline__ float block_row_max(const float* row, unsigned width) {
+    float highest = minus_infinity();
+    for (unsigned column = threadIdx.x; column < width; column += blockDim.x) highest = fmaxf(highest, row[column]);
+    return block_max(highest);
+}
+
 // The columns that a warp covers with a piece a lane, and so also the threads of a block that sums columns.
 constexpr unsigned SPAN = WARP * PIECE;
 constexpr unsigned SUMMING_WARPS = SPAN / WARP;

@@ -8,13 +8,14 @@ extern "C" __global__ void __launch_bounds__(256) constrain_logits(
     float* all_logits, const unsigned* live, unsigned rows, unsigned vocabulary, unsigned stride,
     const unsigned* positions, const unsigned* slots, const unsigned* history, unsigned max_length,
     const unsigned* limits, unsigned beam_size, unsigned banned_id, unsigned eos_id, unsigned min_length,
-    unsigned ngram_size, unsigned start_id, unsigned forced_first, unsigned forces_eos, float* banned_logits) {
+    unsigned ngram_size, unsigned start_id, const unsigned* forced_first, unsigned forces_eos,
+    float* banned_logits) {
     const unsigned row = blockIdx.x;
     if (row >= live_rows(live, rows)) return;
     float* logits = row_of(all_logits, row, stride);
     const unsigned position = positions[row], slot = slots[row];
     const bool is_last = position + 1 == limits[slot / beam_size];
-    const unsigned forced = forces_eos && is_last ? eos_id : position == 0 ? forced_first : NO_ID;
+    const unsigned forced = forces_eos && is_last ? eos_id : forced_first && position == 0 ? forced_first[slot / beam_size] : NO_ID;
     if (forced != NO_ID) {
         for (unsigned id = threadIdx.x; id < vocabulary; id += blockDim.x) logits[id] = id == forced ? 0.0f : minus_infinity();
         if (threadIdx.x == 0) banned_logits[row] = minus_infinity();

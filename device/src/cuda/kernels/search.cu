@@ -111,6 +111,12 @@ __device__ __forceinline__ float penalty(unsigned stopping, unsigned length, flo
     return powf(stopping == PROVEN ? (5.0f + length) / 6.0f : float(length), alpha);
 }
 
+// See `lockstep_graph::ops::BeamOptions`.
+struct BeamOptions {
+    unsigned beam_size, n_best, stopping;
+    float alpha;
+};
+
 // `parent` and `place` count from the sentence's first slot.
 struct Extension {
     unsigned parent, id, place;
@@ -120,14 +126,15 @@ struct Extension {
 // A warp for each sentence. Its first lane chooses, and then each lane moves the ids at its own positions.
 extern "C" __global__ void __launch_bounds__(WARP) advance_beams(
     const unsigned* candidate_ids, const float* candidate_scores, const unsigned* limits, const unsigned* live,
-    unsigned sentences, unsigned beam_size, unsigned max_length, unsigned eos_id, float alpha, unsigned n_best,
-    unsigned stopping, const unsigned* positions, const unsigned* cache_shape, uint2* spans, unsigned* lineage,
+    unsigned sentences, unsigned slots_each, unsigned max_length, unsigned eos_id, const BeamOptions* options,
+    const unsigned* positions, const unsigned* cache_shape, uint2* spans, unsigned* lineage,
     unsigned* alive_ids, unsigned* alive_lengths, float* alive_scores, unsigned* finished_ids, unsigned* finished_lengths,
     float* finished_scores, unsigned* failed) {
     __shared__ Extension survivors[MAX_BEAM_SIZE], endings[MAX_BEAM_SIZE];
     __shared__ unsigned taken[MAX_BEAM_SIZE], ending_count, columns[MAX_BEAM_SIZE][WARP];
-    const unsigned sentence = blockIdx.x, lane = threadIdx.x, first_slot = sentence * beam_size, per_row = 2 * beam_size;
+    const unsigned sentence = blockIdx.x, lane = threadIdx.x, first_slot = sentence * slots_each, per_row = 2 * slots_each;
     if (sentence >= live_rows(live, sentences) || spans[sentence].y == 0) return;
+    const unsigned beam_size = options[sentence].beam_size;
     const unsigned first_row = spans[sentence].x, rows = spans[sentence].y, length = positions[first_row];
     candidate_ids += first_row * per_row, candidate_scores += first_row * per_row;
     alive_lengths += first_slot, alive_scores += first_slot, finished_lengths += first_slot, finished_scores += first_slot;
@@ -140,12 +147,13 @@ extern "C" __global__ void __launch_bounds__(WARP) advance_beams(
     }
 
     if (lane == 0) {
-        const unsigned limit = limits[sentence];
+        const unsigned limit = limits[sentence], n_best = options[sentence].n_best, stopping = options[sentence].stopping;
+        const float alpha = options[sentence].alpha;
         unsigned survivor_count = 0;
         ending_count = 0;
         for (unsigned row = 0; row < rows; row++) taken[row] = 0;
         // Each row's candidates are in order, so the best overall come from a merge.
-        for (unsigned pick = 0; pick < per_row; pick++) {
+        for (unsigned pick = 0; pick < 2 * beam_size; pick++) {
             Extension best = {};
             for (unsigned row = 0; row < rows; row++) {
                 const unsigned candidate = row * per_row + taken[row];
@@ -205,25 +213,31 @@ extern "C" __global__ void __launch_bounds__(WARP) advance_beams(
 // One block gives the sentences that go on their rows for the next step.
 extern "C" __global__ void __launch_bounds__(1024) pack_beam_rows(
     const unsigned* __restrict__ alive_ids, const unsigned* __restrict__ alive_lengths, const unsigned* live,
-    unsigned capacity, unsigned beam_size, unsigned max_length, uint2* __restrict__ spans, unsigned* __restrict__ ids,
+    unsigned capacity, unsigned slots_each, unsigned max_length, uint2* __restrict__ spans, unsigned* __restrict__ ids,
     unsigned* __restrict__ positions, unsigned* __restrict__ slots, unsigned* count) {
     __shared__ unsigned of_warps[WARP];
     const unsigned sentences = live_rows(live, capacity), lane = own_lane();
     unsigned packed = 0;
     for (unsigned first = 0; first < sentences; first += blockDim.x) {
         const unsigned sentence = first + threadIdx.x;
-        const bool goes_on = sentence < sentences && spans[sentence].y != 0;
-        const unsigned going_on = __ballot_sync(ALL_LANES, goes_on);
-        if (lane == 0) of_warps[own_warp()] = __popc(going_on);
+        const unsigned rows = sentence < sentences ? spans[sentence].y : 0;
+        // A prefix sum over the warp. Each round joins pairs of groups of lanes.
+        unsigned before = 0, total = rows;
+        for (unsigned distance = 1; distance < WARP; distance *= 2) {
+            const unsigned other = __shfl_xor_sync(ALL_LANES, total, distance);
+            before += lane & distance ? other : 0, total += other;
+        }
+        if (lane == 0) of_warps[own_warp()] = total;
         __syncthreads();
-        const unsigned before = warp_sum(lane < own_warp() ? of_warps[lane] : 0u) + __popc(going_on & ((1u << lane) - 1));
-        const unsigned first_row = (packed + before) * beam_size;
+        const unsigned of_warp = lane < blockDim.x / WARP ? of_warps[lane] : 0;
+        const unsigned first_row = packed + warp_sum(lane < own_warp() ? of_warp : 0) + before;
         if (sentence < sentences) spans[sentence].x = first_row;
-        for (unsigned beam = 0; goes_on && beam < beam_size; beam++) {
-            const unsigned row = first_row + beam, slot = sentence * beam_size + beam, length = alive_lengths[slot];
+        for (unsigned beam = 0; beam < rows; beam++) {
+            const unsigned row = first_row + beam, slot = sentence * slots_each + beam, length = alive_lengths[slot];
             ids[row] = row_of(alive_ids, slot, max_length)[length - 1], positions[row] = length, slots[row] = slot;
         }
-        packed += __syncthreads_count(goes_on);
+        packed += warp_sum(of_warp);
+        __syncthreads();
     }
-    if (threadIdx.x == 0) *count = packed * beam_size;
+    if (threadIdx.x == 0) *count = packed;
 }

@@ -10,6 +10,7 @@ mod batch_norm;
 mod constrain;
 mod digest;
 mod embed;
+mod ensemble;
 mod few_rows;
 mod fusion;
 mod layer_norm;
@@ -20,6 +21,7 @@ mod pointwise;
 mod quantize;
 mod reduce;
 mod runs;
+mod sample;
 mod search;
 mod timer;
 mod update;
@@ -119,6 +121,9 @@ pub fn workspace_bytes(cuda: &Cuda, graph: &Graph, op: &Op) -> usize {
         | Op::StageWeight(_)
         | Op::CachedAttention(_)
         | Op::TopCandidates(_)
+        | Op::SampleCandidate(_)
+        | Op::MixLogits(_)
+        | Op::ScoreLogits(_)
         | Op::AdvanceBeams(_) => 0,
     }
 }
@@ -211,6 +216,9 @@ impl<'a> Lowering<'a> {
             Op::CachedAttention(op) => self.cached_attention(op),
             Op::ConstrainLogits(op) => self.constrain_logits(op),
             Op::TopCandidates(op) => self.top_candidates(op),
+            Op::SampleCandidate(op) => self.sample_candidate(op),
+            Op::MixLogits(op) => self.mix_logits(op),
+            Op::ScoreLogits(op) => self.score_logits(op),
             Op::AdvanceBeams(op) => self.advance_beams(op),
         }
     }
@@ -229,6 +237,20 @@ impl<'a> Lowering<'a> {
         self.commands.push(Command::Launch(launch));
         let Some(Command::Launch(launch)) = self.commands.last_mut() else { unreachable!("it was just pushed") };
         launch
+    }
+
+    /// Gives each row a block. The kernel's first parameters are the logits, their rows, the vocabulary and the stride.
+    fn launch_on_logits(
+        &mut self,
+        module: Module,
+        kernel: &'static str,
+        logits: ValueId,
+        vocabulary: usize,
+        rest: &[&dyn Arguments],
+    ) {
+        let first = arguments![logits, RowsOf(logits), vocabulary, self.columns(logits)];
+        let threads = threads_for(vocabulary.div_ceil(PIECE), 1024);
+        self.launch(module, kernel, [self.rows(logits), 1], &[first, rest].concat()).threads = threads;
     }
 
     fn matmul(&mut self, matmul: Matmul) {

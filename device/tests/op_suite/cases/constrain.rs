@@ -61,6 +61,9 @@ pub fn forced_ids() -> Vec<Case> {
     let variants = SIZES.into_iter().flat_map(|size| rules.map(|rules| (size, rules)));
     each_in(&[DType::F32], variants, |case, (size, (forced_first, forces_eos))| {
         let bans = ConstrainLogits { banned_id: Some(3), min_length: 6, ngram_size: 2, ..declare(case, size) };
+        let sentences = case.graph[bans.limits].shape;
+        let ids = |first: usize| Vec::from_iter((first..).take(case.live(sentences.rows)).map(|id| id % 4));
+        let forced_first = forced_first.map(ids).map(|ids| case.integers(sentences, ids));
         case.graph.push(ConstrainLogits { forced_first, forces_eos, ..bans });
     })
 }

@@ -1,6 +1,6 @@
 //! The ops that take a softmax over the vocabulary.
 
-use lockstep_graph::ops::{ConstrainLogits, CrossEntropy, TopCandidates};
+use lockstep_graph::ops::{ConstrainLogits, CrossEntropy, MixLogits, SampleCandidate, ScoreLogits, TopCandidates};
 
 use super::{Matrix, Operands, Results, dot, log_softmax, row_products, softmax, table, transpose};
 use crate::bounded::{Bounded, ZERO, between, constant, exact};
@@ -17,17 +17,8 @@ impl Operands<'_> {
         }
         let logits = table(rows, vocabulary, |i, id| (dot(&input[i], &embeddings[id]) + bias[id]).stored(dtype));
 
-        let others = (vocabulary - 1) as f64;
-        let (right, wrong) = (1.0 - f64::from(op.smoothing), f64::from(op.smoothing) / others);
-        let targets = table(rows, vocabulary, |i, id| constant(if id == labels[i] { right } else { wrong }));
-        let least_loss = constant(-(right * right.ln() + others * wrong * (wrong + 1e-20).ln()));
-        let score = |i: usize| {
-            let log_probabilities = log_softmax(&logits[i]);
-            let of_label = log_probabilities[labels[i]];
-            let within = |top| if of_label.value.is_nan() { ZERO } else { within_top(&logits[i], labels[i], top) };
-            vec![-dot(&targets[i], &log_probabilities) - least_loss, of_label, within(1), within(5)]
-        };
-        let scores: Matrix = (0..rows).map(score).collect();
+        let targets = Vec::from_iter(labels.iter().map(|&label| smoothed(label, vocabulary, op.smoothing)));
+        let scores: Matrix = (0..rows).map(|i| token_scores(&logits[i], labels[i], op.smoothing)).collect();
         let loss = scores.iter().map(|scores| scores[0]).sum::<Bounded>() / divisor;
         let mut results = vec![(op.scores, scores), (op.loss, vec![vec![loss]])];
 
@@ -55,8 +46,9 @@ impl Operands<'_> {
         for ((logits, position), slot) in all_logits.iter_mut().zip(positions).zip(slots) {
             let logits = &mut logits[..op.vocabulary];
             let is_last = position + 1 == limits[slot / beam_size];
-            let forced =
-                if op.forces_eos && is_last { Some(op.eos_id) } else { op.forced_first.filter(|_| position == 0) };
+            let first =
+                op.forced_first.filter(|_| position == 0).map(|ids| self.integers(ids)[slot / beam_size] as u32);
+            let forced = if op.forces_eos && is_last { Some(op.eos_id) } else { first };
             if let Some(id) = forced {
                 logits.fill(IMPOSSIBLE);
                 logits[id as usize] = ZERO;
@@ -97,6 +89,80 @@ impl Operands<'_> {
         }
         vec![(op.ids, ids), (op.log_probabilities, scores)]
     }
+
+    pub(super) fn sample_candidate(&self, op: &SampleCandidate) -> Results {
+        let [positions, slots, keys] = [op.positions, op.slots, op.keys].map(|id| self.integers(id));
+        let (mut ids, mut scores) = (Vec::new(), Vec::new());
+        for (row, (logits, banned)) in self.matrix(op.logits).iter().zip(self.matrix(op.banned_logit)).enumerate() {
+            let logits = &logits[..op.vocabulary];
+            let log_probabilities = log_softmax(&[logits, &banned].concat());
+            let key =
+                SampleCandidate::row_key([0, 1].map(|word| keys[2 * slots[row] + word] as u32), positions[row] as u32);
+            let (id, score) = if log_probabilities.iter().any(|x| x.value.is_nan()) {
+                (between(0.0, (logits.len() - 1) as f64), exact(f64::NAN))
+            } else {
+                let drawn =
+                    gumbel_max(op, &Vec::from_iter(logits.iter().map(|x| x.value / f64::from(op.temperature))), key);
+                (exact(drawn as f64), log_probabilities[drawn])
+            };
+            ids.push(vec![id, exact(op.filler_id.into())]);
+            scores.push(vec![score, exact(f64::NEG_INFINITY)]);
+        }
+        vec![(op.ids, ids), (op.log_probabilities, scores)]
+    }
+
+    pub(super) fn mix_logits(&self, op: &MixLogits) -> Results {
+        let mut mixtures = self.matrix(op.mixture);
+        let members = exact(op.members as f64);
+        for (mixture, logits) in mixtures.iter_mut().zip(self.matrix(op.logits)) {
+            let [old, new] = [&*mixture, &logits].map(|row| log_softmax(&row[..op.vocabulary]));
+            for (logit, (old, new)) in mixture.iter_mut().zip(old.into_iter().zip(new)) {
+                let larger = exact(old.value.max(new.value));
+                let mean = (members * (old - larger).exp() + (new - larger).exp()) / (members + exact(1.0));
+                // The mixture keeps its own partition function.
+                *logit = *logit - old + larger + mean.ln();
+            }
+        }
+        vec![(op.mixture, mixtures)]
+    }
+
+    pub(super) fn score_logits(&self, op: &ScoreLogits) -> Results {
+        let rows = self.matrix(op.logits).into_iter().zip(self.integers(op.labels));
+        vec![(
+            op.scores,
+            rows.map(|(logits, label)| token_scores(&logits[..op.vocabulary], label, op.smoothing)).collect(),
+        )]
+    }
+}
+
+fn smoothed(label: usize, vocabulary: usize, smoothing: f32) -> Vec<Bounded> {
+    let (right, wrong) = (1.0 - f64::from(smoothing), f64::from(smoothing) / (vocabulary - 1) as f64);
+    (0..vocabulary).map(|id| constant(if id == label { right } else { wrong })).collect()
+}
+
+fn token_scores(logits: &[Bounded], label: usize, smoothing: f32) -> Vec<Bounded> {
+    let target = smoothed(label, logits.len(), smoothing);
+    let least_loss = constant(-target.iter().map(|p| p.value * (p.value + 1e-20).ln()).sum::<f64>());
+    let log_probabilities = log_softmax(logits);
+    let of_label = log_probabilities[label];
+    let within = |top| if of_label.value.is_nan() { ZERO } else { within_top(logits, label, top) };
+    vec![-dot(&target, &log_probabilities) - least_loss, of_label, within(1), within(5)]
+}
+
+/// The cuts as transformers defines them, by sorting.
+fn gumbel_max(op: &SampleCandidate, logits: &[f64], key: u64) -> usize {
+    let mut sorted = logits.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+    let least = if op.top_k == 0 { f64::NEG_INFINITY } else { sorted[op.top_k.min(sorted.len()) - 1] };
+    let mass_where =
+        |keeps: &dyn Fn(f64) -> bool| sorted.iter().filter(|&&x| keeps(x)).map(|x| (x - sorted[0]).exp()).sum::<f64>();
+    let wanted = f64::from(op.top_p) * mass_where(&|x| x >= least);
+    let kept = sorted.partition_point(|&own| own >= least && (op.top_p == 1.0 || mass_where(&|x| x > own) < wanted));
+    let perturbed = |id: usize| logits[id] - (-(-f64::from(SampleCandidate::noise(key, id as u32))).ln_1p()).ln();
+    (0..logits.len())
+        .filter(|&id| logits[id] >= sorted[kept - 1])
+        .max_by(|&a, &b| perturbed(a).total_cmp(&perturbed(b)))
+        .unwrap()
 }
 
 /// Kernels take the terms in one at a time, and round each running result.

@@ -128,7 +128,7 @@ impl Sandbox {
             }
         };
         // A test's own flags come later, and so win.
-        let computes = matches!(name, "demo" | "train" | "translate" | "eval" | "score");
+        let computes = matches!(name, "demo" | "train" | "translate" | "eval" | "score" | "serve");
         let [device, threads] = if computes { [device, self.threads] } else { [""; 2] };
         command.current_dir(self.folder.path()).envs(self.environment.iter().cloned());
         command.args(arguments).args([name, device, threads, flags].into_iter().flat_map(str::split_whitespace));

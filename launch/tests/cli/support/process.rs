@@ -47,6 +47,13 @@ impl Running {
         }
     }
 
+    /// What follows `text` on its line of standard error.
+    #[cfg(target_os = "linux")]
+    pub fn logged_after(&mut self, text: &str) -> String {
+        self.wait_for_log(text);
+        self.log_so_far.split_once(text).unwrap().1.lines().next().unwrap().into()
+    }
+
     /// Reads standard error to its end. Workers share it, so this returns only if none of them is left behind.
     pub fn finish(mut self) -> Outcome {
         drop(self.child.stdin.take());
