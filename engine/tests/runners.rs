@@ -290,10 +290,13 @@ fn assert_drawn_from(draws: &[u32], probabilities: &[f64]) {
 }
 
 fn samples_follow_the_models_distribution(backend: Backend) {
-    let ((spec, weights), source) = (model("beam"), &sentences("beam/cases.json", "sources")[0]);
-    let mut scorer = scorer("beam", SCORING, &backend);
-    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 600 };
-    for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (2.0, 6, 1.0), (3.0, 20, 0.7)] {
+    let ((spec, mut weights), source) = (model("beam"), &sentences("beam/cases.json", "sources")[0]);
+    // The model is too sure of itself for its samples to vary.
+    weights.get_mut("decoder.norm.scale").unwrap().values.iter_mut().for_each(|scale| *scale *= 0.4);
+    let mut scorer = ScoringRunner::new(spec, SCORING, &backend).unwrap();
+    scorer.load_weights(&weights).unwrap();
+    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 1500 };
+    for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (2.0, 6, 1.0), (1.5, 20, 0.7)] {
         let sampling = Sampling { temperature, top_k, top_p, seed: 5 };
         let request = SearchRequest {
             sampling: Some(sampling),
@@ -326,7 +329,8 @@ fn ensemble(names: &[&str]) -> (Ensemble, Vec<Model>) {
 }
 
 fn an_ensemble_of_a_model_with_itself_is_that_model(backend: Backend) {
-    for (name, precision) in [("beam", Precision::Fp16), ("beam", Precision::Int8), ("pretrained/t5", Precision::Fp32)]
+    for (name, precision) in
+        [("beam", Precision::Fp16), ("beam", Precision::Int8), ("pretrained/t5/model", Precision::Fp32)]
     {
         let [alone, thrice] = [1, 3].map(|count| {
             let (ensemble, models) = ensemble(&vec![name; count]);
@@ -340,7 +344,7 @@ fn an_ensemble_of_a_model_with_itself_is_that_model(backend: Backend) {
 }
 
 fn an_ensemble_of_unlike_models_gives_the_mean_of_their_probabilities(backend: Backend) {
-    let (names, source) = (["pretrained/t5", "pretrained/t5-gated", "pretrained/t5"], [5, 9, 1]);
+    let (names, source) = (["pretrained/t5/model", "pretrained/t5-gated/model", "pretrained/t5/model"], [5, 9, 1]);
     let (ensemble, models) = ensemble(&names);
     let vocabulary = ensemble.first().vocab_size;
     let mut together = ScoringRunner::new(ensemble.clone(), SCORING, &backend).unwrap();

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::support::{Sandbox, number};
 
 const MARIAN: &str =
-    "translate --model golden/pretrained/marian --target-lang deu --max-decode-length 12 --input input";
+    "translate --model golden/pretrained/marian/model --target-lang deu --max-decode-length 12 --input input";
 const SAMPLE: &str = "translate --model golden/beam --ids --input source --sample --extra-decode-length 4";
 
 #[test]
@@ -46,8 +46,8 @@ fn samples_depend_on_the_seed_and_the_line_but_on_neither_batch_nor_workers() {
 fn sampling_from_one_id_is_the_greedy_search_in_every_family() {
     let sandbox = Sandbox::new();
     sandbox.write_lines("input", ["A dog runs.", "Two men play."]);
-    let nllb = "nllb --source-lang eng_Latn --target-lang deu_Latn";
-    for model in ["marian --target-lang deu", "bart", "t5", nllb] {
+    let nllb = "nllb/model --source-lang eng_Latn --target-lang deu_Latn";
+    for model in ["marian/model --target-lang deu", "bart/model", "t5/model", nllb] {
         let [greedy, top_k, top_p] = ["--greedy", "--sample --top-k 1", "--sample --top-p 0.000001"].map(|flags| {
             let command =
                 format!("translate --model golden/pretrained/{model} --input input --max-decode-length 9 {flags}");

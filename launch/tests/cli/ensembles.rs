@@ -33,7 +33,7 @@ fn unlike_models_translate_score_and_evaluate_as_one() {
 
 #[test]
 fn models_with_other_vocabularies_are_refused() {
-    let models = "golden/pretrained/bart golden/pretrained/t5";
+    let models = "golden/pretrained/bart/model golden/pretrained/t5/model";
     Sandbox::new().run(&format!("translate --input en --model {models}")).is_refused(&["bart", "t5", "vocabularies"]);
 }
 
@@ -41,10 +41,10 @@ fn models_with_other_vocabularies_are_refused() {
 fn a_student_starts_from_its_teachers_first_layers_and_is_exported_with_its_own_depth() {
     let sandbox = Sandbox::new();
     for family in ["bart", "t5"] {
-        let start = format!("train --source en --target de --init-from golden/pretrained/{family} --dtype fp32");
+        let start = format!("train --source en --target de --init-from golden/pretrained/{family}/model --dtype fp32");
         let student = format!("--model-dir {family} --decoder-layers 1 --train-steps 1 --peak-learning-rate 1e-30");
         sandbox.run(&format!("{start} {student} --batch-size 512")).succeeds();
-        let teacher = sandbox.weights(&format!("golden/pretrained/{family}"));
+        let teacher = sandbox.weights(&format!("golden/pretrained/{family}/model"));
         let weights = sandbox.weights(family);
         assert!(weights.len() < teacher.len() && !weights.keys().any(|name| name.starts_with("decoder.layers.1")));
         assert!(

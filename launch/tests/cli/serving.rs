@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Running, Sandbox, wait_until};
 
-const MARIAN: &str = "--model golden/pretrained/marian --source-lang en --target-lang deu --max-decode-length 12";
+const MARIAN: &str = "--model golden/pretrained/marian/model --source-lang en --target-lang deu --max-decode-length 12";
 const FORM: &str = "application/x-www-form-urlencoded";
 
 struct Client(String);
@@ -126,7 +126,7 @@ fn concurrent_clients_get_translates_answers_each_with_its_own_search() {
 #[test]
 fn a_multilingual_model_offers_its_languages() {
     let sandbox = Sandbox::new();
-    let model = "--model golden/pretrained/nllb --max-decode-length 12";
+    let model = "--model golden/pretrained/nllb/model --max-decode-length 12";
     let (_server, client) = serve(&sandbox, model);
     let languages: Vec<Value> = serde_json::from_str(&client.send("GET /languages", "", "").1).unwrap();
     let english = languages.iter().find(|language| language["code"] == "eng_Latn").unwrap();

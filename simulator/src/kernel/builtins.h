@@ -88,6 +88,7 @@ __forceinline__ float __fdiv_rn(float x, float y) { return x / y; }
 SIMULATOR_UNARY(exp)
 SIMULATOR_UNARY(exp2)
 SIMULATOR_UNARY(log)
+SIMULATOR_UNARY(log1p)
 SIMULATOR_UNARY(log2)
 SIMULATOR_UNARY(sqrt)
 SIMULATOR_UNARY(fabs)
