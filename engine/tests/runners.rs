@@ -290,12 +290,12 @@ fn assert_drawn_from(draws: &[u32], probabilities: &[f64]) {
 }
 
 fn samples_follow_the_models_distribution(backend: Backend) {
-    let ((spec, mut weights), source) = (model("beam"), &sentences("beam/cases.json", "sources")[0]);
+    let ((spec, mut weights), source) = (model("beam"), &vec![5, 9, 1]);
     // The model is too sure of itself for its samples to vary.
     weights.get_mut("decoder.norm.scale").unwrap().values.iter_mut().for_each(|scale| *scale *= 0.4);
     let mut scorer = ScoringRunner::new(spec, SCORING, &backend).unwrap();
     scorer.load_weights(&weights).unwrap();
-    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 1500 };
+    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 5000 };
     for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (2.0, 6, 1.0), (1.5, 20, 0.7)] {
         let sampling = Sampling { temperature, top_k, top_p, seed: 5 };
         let request = SearchRequest {

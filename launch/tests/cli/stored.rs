@@ -134,3 +134,11 @@ fn a_version_2_run_with_lora_and_muon_resumes() {
     sandbox.run("train --config flags.toml").ends(0, &["from step 3"]);
     assert_close(&column(&sandbox.events("run")[3..], "loss"), &[2.1101628, 1.9718229, 1.8943389]);
 }
+
+#[test]
+fn a_version_2_run_keeps_its_cleaned_corpus_and_its_best_model_by_an_outside_metric() {
+    let sandbox = copy_of("version-2-ranking");
+    let resumed = sandbox.run("train --config flags.toml --train-steps 3");
+    resumed.ends(0, &["from step 2", "the mean of a, b: 5.0000 at step 1"]);
+    assert_close(&column(&sandbox.events("run")[6..7], "loss"), &[2.7473615]);
+}
