@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use lockstep_spec::setting::{MAX_LENGTH, SPLIT_SENTENCES};
-use lockstep_text::{Line, Segmenter, Side, Vocabulary};
+use lockstep_text::{Line, MAX_LINE_BYTES, Segmenter, Side, Vocabulary};
 
 use crate::Error;
 use crate::paragraph::Paragraph;
@@ -46,12 +46,14 @@ impl LineEncoder {
 
     /// As [`Self::source`], for each sentence of the line.
     pub fn split(&self, line: &Line, segmenter: &Segmenter, file: &str, limit: usize) -> Result<Paragraph, Error> {
+        if line.cut {
+            let problem =
+                format!("it is over the limit of {MAX_LINE_BYTES} bytes; put each paragraph on a line of its own");
+            return Err(lockstep_text::Error::BadLine { file: file.into(), line: line.number, problem }.into());
+        }
         let (texts, spacing) = segmenter.split(&line.text);
-        let last = texts.len().saturating_sub(1);
-        let encode = |(index, text)| {
-            self.source(&Line { number: line.number, text, cut: line.cut && index == last }, file, limit)
-        };
-        let sentences = texts.into_iter().enumerate().map(encode).collect::<Result<_, _>>()?;
+        let encode = |text| self.source(&Line { number: line.number, text, cut: false }, file, limit);
+        let sentences = texts.into_iter().map(encode).collect::<Result<_, _>>()?;
         Ok(Paragraph { line: line.number, sentences, spacing: Some(spacing) })
     }
 

@@ -54,7 +54,7 @@ impl Paragraph {
                 is_cut: parts().any(|part| part.is_cut),
             }
         };
-        Some((0..sentences.iter().map(Vec::len).fold(1, usize::max)).map(joined).collect())
+        Some((0..sentences.iter().map(Vec::len).fold(searches(options), usize::max)).map(joined).collect())
     }
 }
 

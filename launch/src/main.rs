@@ -68,11 +68,19 @@ fn run() -> Result<ExitCode, Failure> {
         Command::Train(flags) => return ranks::train(launcher?, flags, &shared, train::run),
         Command::Eval(flags) => return ranks::evaluate(launcher?, flags, &shared, guard),
         Command::Translate(flags) => {
-            let job = BulkJob::new(&flags.output, &flags.cluster, &flags.device, &shared);
+            let job = BulkJob::new(
+                flags.input.as_ref().is_none_or(|input| input == "-"),
+                &flags.output,
+                &flags.cluster,
+                &flags.device,
+                &shared,
+            );
             return job.run(launcher.ok().flatten(), move |cluster| translate::run(&flags, cluster));
         }
         Command::Score(flags) => {
-            let job = BulkJob::new(&flags.output, &flags.cluster, &flags.device, &shared);
+            let reads_stdin =
+                [&flags.source, &flags.target, &flags.tsv].into_iter().flatten().any(|input| input == "-");
+            let job = BulkJob::new(reads_stdin, &flags.output, &flags.cluster, &flags.device, &shared);
             return job.run(launcher.ok().flatten(), move |cluster| score::run(&flags, cluster));
         }
         // One rank prepares for all.

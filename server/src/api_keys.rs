@@ -11,11 +11,15 @@ use crate::refusal::Refusal;
 pub struct ApiKeys(Vec<String>);
 
 impl ApiKeys {
-    /// A key on each line that is not blank.
+    /// A key on each line that is neither blank nor a comment.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let text = read_text_file(path)?;
-        let keys =
-            Vec::from_iter(text.split(['\n', '\r']).map(str::trim).filter(|key| !key.is_empty()).map(String::from));
+        let keys = Vec::from_iter(
+            text.split(['\n', '\r'])
+                .map(str::trim)
+                .filter(|key| !key.is_empty() && !key.starts_with('#'))
+                .map(String::from),
+        );
         if keys.is_empty() {
             return Err(Error::Refused(format!(
                 "{API_KEY_FILE} {} has no key; write one on each line",

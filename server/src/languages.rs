@@ -8,6 +8,23 @@ use serde_json::{Value, json};
 
 use crate::refusal::Refusal;
 
+/// LibreTranslate's codes for languages of which NLLB has several varieties, or names only the standard one.
+const VARIETIES: [(&str, &str); 13] = [
+    ("ar", "arb_Arab"),
+    ("az", "azj_Latn"),
+    ("fa", "pes_Arab"),
+    ("lv", "lvs_Latn"),
+    ("mn", "khk_Cyrl"),
+    ("ms", "zsm_Latn"),
+    ("ne", "npi_Deva"),
+    ("pb", "por_Latn"),
+    ("sq", "als_Latn"),
+    ("sw", "swh_Latn"),
+    ("uz", "uzn_Latn"),
+    ("zh", "zho_Hans"),
+    ("zt", "zho_Hant"),
+];
+
 /// The model's own codes for each side. A side that has none accepts any.
 pub struct Offer([Vec<String>; 2]);
 
@@ -46,6 +63,8 @@ impl Offer {
 
     fn code(&self, side: usize, asked: &str) -> Result<Option<String>, Refusal> {
         let codes = &self.0[side];
+        let variety = VARIETIES.iter().find(|&&(usual, own)| usual == asked && codes.iter().any(|code| code == own));
+        let asked = variety.map_or(asked, |(_, own)| own);
         let ranks = Vec::from_iter(codes.iter().map(|code| language_match(asked, code)));
         let best = ranks.iter().flatten().max();
         let found =

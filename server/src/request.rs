@@ -86,12 +86,16 @@ impl Fields {
     }
 
     fn add(&mut self, name: &str, value: Value) -> Result<(), Refusal> {
+        // A field with no value asks for nothing.
+        if value.is_null() || value == "" && name != "q" {
+            return Ok(());
+        }
         if !FIELDS.contains(&name) {
             let name = String::from_iter(name.chars().take(40));
             let hint = if name.starts_with('{') { "; JSON needs the Content-Type application/json" } else { "" };
             return Err(Refusal::bad_request(format!("`{name}` is not supported, only {}{hint}", FIELDS.join(", "))));
         }
-        if !value.is_null() && self.0.insert(name.into(), value).is_some() {
+        if self.0.insert(name.into(), value).is_some() {
             return Err(Refusal::bad_request(format!("`{name}` is given twice; several texts go in a JSON list")));
         }
         Ok(())
@@ -119,15 +123,14 @@ impl Fields {
         Ok(())
     }
 
-    /// An empty text counts as none.
     fn text(&mut self, name: &str) -> Result<Option<String>, Refusal> {
-        Ok(self.0.remove(name).map(|value| text_of(name, value)).transpose()?.filter(|text| !text.is_empty()))
+        self.0.remove(name).map(|value| text_of(name, value)).transpose()
     }
 
     /// A form has its numbers as text.
     fn number<T: FromStr>(&mut self, name: &str, expected: &str) -> Result<Option<T>, Refusal> {
         let text = self.0.remove(name).map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
-        let number = text.filter(|text| !text.is_empty()).map(|text| text.parse()).transpose();
+        let number = text.map(|text| text.parse()).transpose();
         number.map_err(|_| Refusal::bad_request(format!("`{name}` must be {expected}")))
     }
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use lockstep_checkpoint::Run;
 
-/// A model is replaced by a rename, which gives its folder another inode or another time of change.
-type Stamp = Option<(u64, i64, i64)>;
+/// The latest change to a model's folder or to a file in it.
+type Stamp = Option<(i64, i64)>;
 
 pub struct Watch {
     models: Vec<PathBuf>,
@@ -45,6 +45,7 @@ impl Watch {
 fn stamp(folder: &Path) -> Stamp {
     let run = Run::new(folder);
     let newest = run.steps().ok().and_then(|steps| steps.into_iter().max());
-    let found = newest.map_or(folder.into(), |step| run.checkpoint_folder(step)).metadata().ok()?;
-    Some((found.ino(), found.ctime(), found.ctime_nsec()))
+    let model = newest.map_or(folder.into(), |step| run.checkpoint_folder(step));
+    let files = model.read_dir().ok()?.flatten().map(|entry| entry.path());
+    files.chain([model]).filter_map(|path| path.metadata().ok()).map(|found| (found.ctime(), found.ctime_nsec())).max()
 }

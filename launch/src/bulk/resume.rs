@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use crate::output::{Output, is_gzip};
 
 /// The ranks of a killed job may outlive their launcher by a moment.
 const WAIT_FOR_LOCK: Duration = Duration::from_secs(5);
+const FRAGMENT_BYTES: u64 = 64;
 
 pub struct EarlierOutput {
     path: PathBuf,
@@ -24,6 +25,10 @@ pub struct EarlierOutput {
     /// The lines of that block that have yet to come out the same, and those that have.
     expected: VecDeque<String>,
     confirmed: Vec<String>,
+    /// The lines that the output has. It is left alone until the input has given as many.
+    all_lines: usize,
+    /// What an output with no whole line starts with.
+    fragment: Vec<u8>,
 }
 
 /// While the result is kept, no other job resumes `path`.
@@ -51,9 +56,12 @@ impl EarlierOutput {
             kept_bytes: 0,
             expected: VecDeque::new(),
             confirmed: Vec::new(),
+            all_lines: 0,
+            fragment: Vec::new(),
         };
         for lines in blocks(path, block)? {
             let lines = lines?;
+            earlier.all_lines += lines.len();
             // A GPU may round the lines of a part of a block otherwise, so those are checked only if there are no others.
             if lines.len() == block || earlier.expected.is_empty() {
                 earlier.kept_lines += earlier.expected.len();
@@ -61,7 +69,11 @@ impl EarlierOutput {
                 earlier.expected = lines.into();
             }
         }
-        if !earlier.expected.is_empty() {
+        if earlier.all_lines == 0 {
+            // What was read before a gzip stream breaks off is kept.
+            drop(reader(path)?.take(FRAGMENT_BYTES).read_to_end(&mut earlier.fragment));
+            while earlier.fragment.pop_if(|byte| *byte == 0).is_some() {}
+        } else {
             let first = earlier.kept_lines + 1;
             tracing::info!(
                 "resuming {}, once its lines {first} to {} have been checked",
@@ -84,7 +96,8 @@ impl EarlierOutput {
     /// Takes the next block's `lines`. Once the check is over, it gives the output, which then has them too.
     pub fn check(&mut self, lines: &[String]) -> Result<Option<Output>, Failure> {
         for line in lines {
-            if self.expected.pop_front().is_some_and(|expected| expected != *line) {
+            let has_other_start = !line.as_bytes().starts_with(&std::mem::take(&mut self.fragment));
+            if has_other_start || self.expected.pop_front().is_some_and(|expected| expected != *line) {
                 refuse!(
                     "line {} of {} is not what this command gives; resume with the input, model, flags and kind of device \
                      that began it, or start again without --resume",
@@ -94,12 +107,12 @@ impl EarlierOutput {
             }
             self.confirmed.push(line.clone());
         }
-        if !self.expected.is_empty() {
+        if self.kept_lines + self.confirmed.len() < self.all_lines || !self.fragment.is_empty() {
             return Ok(None);
         }
         let mut output =
             if is_gzip(&self.path) { self.compress_again()? } else { Output::after(&self.path, self.kept_bytes)? };
-        output.lines(&self.confirmed).map(|()| Some(output))
+        self.confirmed.chunks(self.block).try_for_each(|lines| output.lines(lines)).map(|()| Some(output))
     }
 
     /// For an input that ended before the check did.
@@ -112,37 +125,39 @@ impl EarlierOutput {
 
     /// A gzip stream cannot be continued, and a second one would differ from an unbroken job's bytes.
     fn compress_again(&self) -> Result<Output, Failure> {
-        let draft =
-            self.path.with_file_name(format!(".resuming.{}", self.path.file_name().unwrap_or_default().display()));
+        let file = self.path.canonicalize().map_err(Failure::system("find the output"))?;
+        let draft = file.with_file_name(format!(".resuming.{}", self.path.file_name().unwrap_or_default().display()));
         let mut output = Output::create(&draft)?;
+        drop(file.metadata().and_then(|found| fs::set_permissions(&draft, found.permissions())));
         blocks(&self.path, self.block)?
             .take(self.kept_lines / self.block)
             .try_for_each(|lines| output.lines(lines?))?;
         output.sync()?;
-        fs::rename(&draft, &self.path).map_err(Failure::system("replace the output"))?;
+        fs::rename(&draft, file).map_err(Failure::system("replace the output"))?;
         Ok(output.named(&self.path))
     }
 }
 
 /// The lines that were written whole. A kill cuts the last short, and a power cut may leave zeros.
 fn blocks(path: &Path, block: usize) -> Result<impl Iterator<Item = Result<Vec<String>, Failure>>, Failure> {
-    let unreadable = |error: io::Error| {
-        Failure::BadInput(format!("cannot resume {}: {error}; start again without --resume", path.display()))
-    };
-    let file = File::open(path).map_err(unreadable)?;
-    let mut reader: Box<dyn BufRead> = if is_gzip(path) {
-        Box::new(BufReader::new(MultiGzDecoder::new(file)))
-    } else {
-        Box::new(BufReader::new(file))
-    };
+    let mut reader = reader(path)?;
     let next_line = move || {
         let mut line = Vec::new();
         match reader.read_until(b'\n', &mut line) {
-            Err(error) if error.kind() != ErrorKind::UnexpectedEof => Some(Err(unreadable(error))),
+            Err(error) if error.kind() != ErrorKind::UnexpectedEof => Some(Err(unreadable(path, error))),
             _ if line.pop() != Some(b'\n') || line.contains(&0) => None,
-            _ => Some(String::from_utf8(line).map_err(|error| unreadable(io::Error::other(error)))),
+            _ => Some(String::from_utf8(line).map_err(|error| unreadable(path, io::Error::other(error)))),
         }
     };
     let mut lines = std::iter::from_fn(next_line).fuse().peekable();
     Ok(std::iter::from_fn(move || lines.peek().is_some().then(|| lines.by_ref().take(block).collect())))
+}
+
+fn reader(path: &Path) -> Result<Box<dyn BufRead>, Failure> {
+    let file = File::open(path).map_err(|error| unreadable(path, error))?;
+    Ok(if is_gzip(path) { Box::new(BufReader::new(MultiGzDecoder::new(file))) } else { Box::new(BufReader::new(file)) })
+}
+
+fn unreadable(path: &Path, error: io::Error) -> Failure {
+    Failure::BadInput(format!("cannot resume {}: {error}; start again without --resume", path.display()))
 }

@@ -70,9 +70,11 @@ fn another_jobs_output_is_left_alone() {
     let before = sandbox.read("output");
     let resume = format!("{TRANSLATE} --output output --resume");
     sandbox.run(&format!("{resume} --alpha 2")).is_refused(&["of output is not what this command gives"]);
-    sandbox.write_lines("input", &sandbox.lines("input")[..20]);
+    sandbox.write_lines("input", &sandbox.lines("input")[..35]);
     sandbox.run(&resume).is_refused(&["more lines than the input"]);
     assert_eq!(sandbox.read("output"), before);
+    sandbox.write("output", "my notes");
+    sandbox.run(&resume).is_refused(&["line 1 of output"]);
     sandbox.run(&format!("{TRANSLATE} --resume")).is_refused(&["--output"]);
 }
 
@@ -86,8 +88,20 @@ fn ranks_share_scores_and_those_with_outputs_of_their_own_work_alone() {
     assert!(sandbox.read("output") == alone);
 
     let apart = Ranks::start(2, |rank| sandbox.as_rank(rank, 2).start(&format!("{score} --output own.{rank}")));
-    apart.finish().ends(0, &["each rank works through all of its input"]);
+    apart.finish().ends(0, &["this one works through all of its input"]);
     assert!(sandbox.read("own.0") == alone && sandbox.read("own.1") == alone);
+}
+
+#[test]
+fn a_rank_that_comes_late_leaves_the_output_to_the_one_that_began_alone() {
+    let sandbox = Sandbox::new();
+    let command = "translate --model golden/beam --ids --output output";
+    let mut first = sandbox.as_rank(0, 2).start(command);
+    first.send("5 6\n");
+    wait_until(|| !bytes(&sandbox, "output").is_empty());
+    sandbox.as_rank(1, 2).run(command).ends(0, &["another rank is writing output"]);
+    first.finish().succeeds();
+    assert_eq!(sandbox.lines("output").len(), 1);
 }
 
 #[test]

@@ -145,14 +145,14 @@ fn a_multilingual_model_offers_its_languages() {
 #[test]
 fn what_is_not_supported_or_over_a_limit_is_refused() {
     let sandbox = Sandbox::new();
-    sandbox.write("keys", "\u{feff}first\r\n\r\nsecond\r\n");
+    sandbox.write("keys", "\u{feff}first\r\n\r\n# team\r\nsecond\r\n");
     let (_server, client) = serve(&sandbox, &format!("{MARIAN} --beam-size 2 --api-key-file keys"));
     let stalled = client.open("POST /translate", FORM, 10);
     let mut idle = TcpStream::connect(&client.0).unwrap();
     for (field, value, status, phrase) in [
         ("api_key", json!("second"), 200, "translatedText"),
         ("api_key", json!(null), 403, "api_key"),
-        ("api_key", json!("firs"), 403, "Invalid API key"),
+        ("api_key", json!("# team"), 403, "Invalid API key"),
         ("format", json!("html"), 400, "format"),
         ("source", json!("auto"), 400, "detect"),
         ("target", json!("fr"), 400, "fr is not supported"),

@@ -6,6 +6,18 @@ fn sentences_end_at_neither_abbreviations_nor_numbers_and_keep_their_spacing() {
         ("en", "  Dr. Smith paid $3.50.  Why?\r\n\r\n\tNo idea ", &["Dr. Smith paid $3.50.", "Why?", "No idea"][..]),
         ("deu_Latn", "Er kam z. B. am 3. Mai. Sie nicht.", &["Er kam z. B. am 3. Mai.", "Sie nicht."]),
         ("zh", "我来了。你呢？好！", &["我来了。", "你呢？", "好！"]),
+        (
+            "en",
+            "\"I came. I saw,\" he said. \"Go!\" she said.",
+            &["\"I came.", "I saw,\" he said.", "\"Go!\" she said."],
+        ),
+        (
+            "en",
+            "It is 5\" wide. A man runs. That is 7\" wide.",
+            &["It is 5\" wide.", "A man runs.", "That is 7\" wide."],
+        ),
+        ("en", "1. A man runs. 😀\n* * *", &["A man runs."]),
+        ("en", &"A long day ends. ".repeat(500), &["A long day ends."; 500]),
         ("en", " \n", &[]),
     ] {
         let (sentences, spacing) = Segmenter::new(Some(language), false).split(text);
