@@ -138,7 +138,7 @@ def main() -> int:
     with serving(binary, flags) as (_, port):
         rounds = [compare_speed(binary, flags, arguments.source, port) for _ in range(arguments.rounds)]
         direct, extra, different = compare_latency(binary, flags, lines[:LONE_REQUESTS], port)
-    tiny = ["--model", str(TINY_MODEL), "--threads", "1", "--max-decode-length", "4", *LANGUAGES]
+    tiny = ["--model", str(TINY_MODEL), "--threads", "1", "--max-decode-length", "4", "--source-lang", "en"]
     with serving(binary, tiny) as (process, port):
         memory, statuses = asyncio.run(endure(process, port, lines, arguments.requests))
 
