@@ -39,7 +39,9 @@ def request(text: str) -> bytes:
 
 
 def post(body: bytes) -> bytes:
-    return b"POST /translate HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body) + body
+    return (
+        b"POST /translate HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body) + body
+    )
 
 
 async def send_all(port: int, requests: list[bytes], clients: int) -> list[tuple[int, bytes]]:
@@ -145,7 +147,9 @@ def main() -> int:
     ratio = statistics.median(served / alone for alone, served, _ in rounds)
     different += sum(count for *_, count in rounds)
     report = {
-        "sentences_per_second": [{"translate": round(alone, 1), "serve": round(served, 1)} for alone, served, _ in rounds],
+        "sentences_per_second": [
+            {"translate": round(alone, 1), "serve": round(served, 1)} for alone, served, _ in rounds
+        ],
         "speed_ratio": round(ratio, 3),
         "different_lines": different,
         "lone_milliseconds": round(direct, 2),

@@ -19,7 +19,7 @@ const QUOTES_AND_BRACKETS: &str = "\"'`«»‹›‘’‚‛“”„‟「」�
 /// Knows one language's abbreviations.
 #[derive(Clone)]
 pub struct Segmenter {
-    language: String,
+    language: Option<String>,
     has_tags: bool,
 }
 
@@ -31,7 +31,7 @@ impl Segmenter {
     /// Without a known `language`, it goes by English. `has_tags` says that the model's sources start with tags.
     pub fn new(language: Option<&str>, has_tags: bool) -> Self {
         let tag = language.and_then(LanguageTag::parse);
-        Self { language: tag.as_ref().map_or("en", LanguageTag::code).into(), has_tags }
+        Self { language: tag.map(|tag| tag.code().into()), has_tags }
     }
 
     /// No sentence spans lines, and each starts with the tags that start `text`. What has no letter, such as a list's
@@ -83,7 +83,7 @@ impl Segmenter {
     /// Where each sentence but the last ends. A second pass, blind to quotation marks, finds those within a quotation.
     fn cuts(&self, text: &str) -> BTreeSet<usize> {
         let ends = |text: &str| {
-            let sentences = sentencex::get_sentence_boundaries(&self.language, text);
+            let sentences = sentencex::get_sentence_boundaries(self.language.as_deref().unwrap_or("en"), text);
             Vec::from_iter(sentences.iter().map(|it| it.start_byte + it.text.trim_end().len()))
         };
         let is_mark = |character| QUOTES_AND_BRACKETS.contains(character);
@@ -94,6 +94,10 @@ impl Segmenter {
             cuts.extend(ends(&String::from_iter(text.chars().map(blanked))).into_iter().filter(is_within));
         }
         cuts.retain(|&cut| cut > 0 && cut < text.trim_end().len() && text.is_char_boundary(cut));
+        // An unknown language has unknown abbreviations, which a small letter after them gives away.
+        if self.language.is_none() && text.contains(char::is_uppercase) {
+            cuts.retain(|&cut| !text[cut..].trim_start().starts_with(char::is_lowercase));
+        }
         cuts
     }
 }

@@ -55,7 +55,41 @@ pub struct Epilogue<'a> {
     pub accumulates: bool,
 }
 
+/// All that a simple epilogue does is to add this.
+pub enum Addend<'a> {
+    Nothing,
+    /// What the result holds already.
+    Result,
+    Row(&'a [f32]),
+    Matrix(Matrix<'a>),
+}
+
 impl Epilogue<'_> {
+    /// For `rows` and `columns` of the whole result, unless there is more to do than one sum.
+    #[inline(always)]
+    pub fn as_addend(&self, rows: Range<usize>, columns: Range<usize>) -> Option<Addend<'_>> {
+        let Self {
+            dequantization: None,
+            relu: false,
+            gate: None,
+            masks: None,
+            bias,
+            residual,
+            accumulates,
+            ceiling: _,
+        } = *self
+        else {
+            return None;
+        };
+        match (bias, residual, accumulates) {
+            (None, None, false) => Some(Addend::Nothing),
+            (None, None, true) => Some(Addend::Result),
+            (Some(bias), None, false) => Some(Addend::Row(&bias[columns])),
+            (None, Some(residual), false) => Some(Addend::Matrix(residual.block(rows, columns))),
+            _ => None,
+        }
+    }
+
     /// Queues the memory that [`Self::store`] will touch.
     #[inline(always)]
     pub fn queue_prefetches(&self, block: &MatrixMut<'_>, rows: Range<usize>, prefetches: &mut PrefetchQueue) {

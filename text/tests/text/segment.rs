@@ -5,6 +5,7 @@ fn sentences_end_at_neither_abbreviations_nor_numbers_and_keep_their_spacing() {
     for (language, text, expected) in [
         ("en", "  Dr. Smith paid $3.50.  Why?\r\n\r\n\tNo idea ", &["Dr. Smith paid $3.50.", "Why?", "No idea"][..]),
         ("deu_Latn", "Er kam z. B. am 3. Mai. Sie nicht.", &["Er kam z. B. am 3. Mai.", "Sie nicht."]),
+        ("", "Ein Bus bzw. ein Zug kommt. Er hält.", &["Ein Bus bzw. ein Zug kommt.", "Er hält."]),
         ("zh", "我来了。你呢？好！", &["我来了。", "你呢？", "好！"]),
         (
             "en",

@@ -25,7 +25,7 @@ use blocking::{
     BLOCK_ROWS, K_BLOCK, MOST_BLOCK_COLUMNS, TRANSPOSED_BLOCK_ROWS, TRANSPOSED_K_BLOCK, WIDEST_PANEL, block_columns,
     blocks, transposed_block_columns,
 };
-use tile::TILE_ROWS;
+use tile::{Destination, TILE_ROWS};
 
 /// See [`Matmuls::add_lower_gram`].
 pub const GRAM_BAND: usize = WIDEST_PANEL;
@@ -184,15 +184,21 @@ impl<'a> BlockGemm<'a> {
     #[inline(always)]
     fn strip(&mut self, rows: Range<usize>, left: Words<'_>, right: Panels<'_>, [is_first, is_last]: [bool; 2]) {
         let Self { matmuls, block, epilogue, prefetches, .. } = self;
+        let top = block.row_range().start;
+        let addend = epilogue.as_addend(top + rows.start..top + rows.end, block.column_range());
         if is_last {
-            epilogue.queue_prefetches(block, rows.clone(), prefetches);
+            // Tiles that store for themselves need their memory from the start, so the strip before them fetches it.
+            let ahead = if addend.is_some() && block.view().dtype() == DType::F32 { TILE_ROWS } else { 0 };
+            epilogue.queue_prefetches(block, rows.start + ahead..rows.end + ahead, prefetches);
         }
         let sums_stride = sums_stride(&block.column_range());
         // With nothing to keep, the same few lines serve every strip.
         let sums = &mut self.sums[if is_first && is_last { 0 } else { rows.start * sums_stride }..];
-        matmuls.multiply(Multiply { left, right, sums, sums_stride, accumulate: !is_first, prefetches });
+        let destination = addend.filter(|_| is_last).and_then(|addend| Destination::new(block, rows.clone(), addend));
+        let needs_epilogue = is_last && destination.is_none();
+        matmuls.multiply(Multiply { left, right, sums, sums_stride, accumulate: !is_first, destination, prefetches });
         prefetches.clear();
-        if is_last {
+        if needs_epilogue {
             epilogue.store(matmuls.level, block, rows, sums, sums_stride);
         }
     }

@@ -29,6 +29,16 @@ pub trait Vector: Copy {
         unsafe { words.cast::<Self>().write_unaligned(self) }
     }
 
+    /// For sums of floats.
+    #[inline(always)]
+    unsafe fn plus(mut self, floats: *const f32) -> Self {
+        for lane in 0..Self::LANES {
+            // SAFETY: by the trait's contract.
+            unsafe { *(&raw mut self).cast::<f32>().add(lane) += *floats.add(lane) };
+        }
+        self
+    }
+
     unsafe fn splat(word: f32) -> Self;
 
     /// `self + a * b`
