@@ -130,7 +130,7 @@ impl<'a> Inference<'a> {
         match &mut self.workers {
             Workers::Here(evaluator) => {
                 let mut answers = Vec::new();
-                for shard in task.shards(&lengths, self.batch_size, 1) {
+                for shard in task.shards(&lengths, self.batch_size, None) {
                     answers.extend(shard.iter().copied().zip(evaluator.answer(&task.part(&shard))?));
                 }
                 answers.sort_by_key(|&(index, _)| index);

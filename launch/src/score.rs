@@ -32,7 +32,7 @@ pub fn run(flags: &ScoreFlags, mut cluster: Option<&mut Cluster>) -> Result<(), 
         (_, _, Some(tsv), _) => PairFiles::Tsv(tsv),
         (.., Some(corpus)) => PairFiles::Corpus(corpus),
         _ => refuse!(
-            "scoring needs --source FILE and --target FILE, or --tsv or --corpus FILE; see `lockstep score --help`"
+            "scoring needs --source FILE and --target FILE, or --tsv FILE, or --corpus FILE; see `lockstep score --help`"
         ),
     };
     let inputs = pairs.paths();

@@ -49,15 +49,16 @@ pub enum Answer {
 impl Task {
     /// The indices of the sentences or pairs that an evaluator takes at once, longest first, so that all finish at about
     /// the same time. The task comes in `blocks` of these lengths, and each is sorted by itself. So a block is batched
-    /// alike whatever goes with it, and however many `evaluators` there are.
-    pub fn shards(&self, blocks: &[usize], batch_size: usize, evaluators: usize) -> Vec<Vec<usize>> {
+    /// alike whatever goes with it, and however many `evaluators` there are. `None` is one in this process.
+    pub fn shards(&self, blocks: &[usize], batch_size: usize, evaluators: Option<usize>) -> Vec<Vec<usize>> {
         // A GPU can start one batch while the last is read.
         const MOST_BATCHES: usize = 4;
         let sizes = self.sizes();
-        let batches = match self {
-            Self::Translate(_) => (sizes.len() / batch_size / (4 * evaluators)).clamp(1, MOST_BATCHES),
-            Self::Score(_) => MOST_BATCHES,
-            Self::Profile(_) => 1,
+        let batches = match (self, evaluators) {
+            (Self::Translate(_), None) => sizes.len() / batch_size + 1,
+            (Self::Translate(_), Some(count)) => (sizes.len() / batch_size / (4 * count)).clamp(1, MOST_BATCHES),
+            (Self::Score(_), _) => MOST_BATCHES,
+            (Self::Profile(_), _) => 1,
         };
         let mut indices = 0..sizes.len();
         let mut shards = Vec::new();

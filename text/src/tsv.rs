@@ -29,7 +29,7 @@ fn remedy(text: &str) -> String {
     } else if text.starts_with("{\"") {
         format!("this is JSON, which {CORPUS} reads")
     } else {
-        format!("mend the line, or pass a CSV file as {CORPUS}")
+        format!("save it with tabs, or pass a CSV file as {CORPUS}")
     }
 }
 

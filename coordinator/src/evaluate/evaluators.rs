@@ -105,7 +105,7 @@ impl<'a> Evaluators<'a> {
 
     /// See [`Task::shards`].
     pub fn answer_in_blocks(&mut self, task: &Task, blocks: &[usize]) -> Result<Vec<Answer>, Error> {
-        self.shards = task.shards(blocks, self.slots[0].setup.batch_size(), self.slots.len()).into();
+        self.shards = task.shards(blocks, self.slots[0].setup.batch_size(), Some(self.slots.len())).into();
         let mut answers = self.await_answers(Some(task))?;
         answers.sort_by_key(|&(index, _)| index);
         Ok(answers.into_iter().map(|(_, answer)| answer).collect())

@@ -53,7 +53,8 @@ impl<'a> BulkJob<'a> {
         let Some(output) = self.output.as_deref().filter(is_shareable) else {
             if launcher.rank == 0 {
                 tracing::warn!(
-                    "each rank works through all of its input; to share one, give all ranks the same --output FILE"
+                    "each rank works through all of its input; to share one, give all the same --output FILE, or leave \
+                     out the launcher and pass --workers"
                 );
             }
             return command(None).map(|()| ExitCode::SUCCESS);

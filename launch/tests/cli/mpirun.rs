@@ -33,6 +33,7 @@ macro_rules! in_both_builds {
 pub(crate) use in_both_builds;
 
 in_both_builds!(
+    ranks_share_the_translation_of_standard_input,
     three_ranks_match_the_golden_weights,
     three_ranks_match_the_golden_weights_on_gpus,
     sigusr1_to_mpirun_saves_and_stops,
@@ -130,8 +131,17 @@ fn a_rank_bound_to_one_core_is_warned_of() {
 
 #[test]
 #[ignore = "needs Open MPI's mpirun"]
-fn translate_says_that_ranks_share_no_work() {
+fn translate_says_that_ranks_without_an_output_file_share_no_work() {
     let launched = under_mpirun(&Sandbox::new(), "-np 2", BINARY);
     launched.write("input", "5 6\n");
     launched.run("translate --model golden/beam --ids --input input").ends(0, &["pass --workers"]);
+}
+
+fn ranks_share_the_translation_of_standard_input(binary: &str) {
+    let sandbox = Sandbox::new();
+    let command = "translate --model golden/beam --ids --json --decode-batch-size 2";
+    let mut job = under_mpirun(&sandbox, "-np 3", binary).start(&format!("{command} --output output --resume"));
+    job.send(sandbox.read("source"));
+    assert!(!job.finish().succeeds().log.contains("all of its input"));
+    assert_eq!(sandbox.read("output"), sandbox.run(&format!("{command} --input source")).output);
 }

@@ -4,6 +4,7 @@
 mod all_reduce;
 mod device_pair;
 mod difference;
+mod logit_ops;
 
 use lockstep_device::cuda::Cuda;
 use lockstep_device::{Device, Fallback};
@@ -52,6 +53,7 @@ fn carry_out(probe: &Probe) -> Result<(), Error> {
             if choices.conditional_loops {
                 return check.search_loop();
             }
+            check.logit_ops()?;
             if precision == Precision::Int8 {
                 return check.search_ops();
             }

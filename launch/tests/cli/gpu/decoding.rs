@@ -49,7 +49,7 @@ fn assert_waits_lag(trace: &Trace) {
     assert!(matches!(&last_waits[..], [earlier @ .., 0] if earlier.iter().all(|&lag| lag >= 2)), "{last_waits:?}");
 }
 
-/// For each batch, the counts of rows that were copied back before its results, which are eight copies in a row.
+/// For each batch, the counts of rows that were copied back before its results, which are nine copies in a row.
 fn counts_read(trace: &Trace) -> Vec<usize> {
     let is_copy = |call: &Value| call["call"] == "cuMemcpyDtoHAsync";
     let downloads =
@@ -57,7 +57,7 @@ fn counts_read(trace: &Trace) -> Vec<usize> {
     let downloads: Vec<&[Value]> = downloads.collect();
     let batches = downloads.split_inclusive(|copies| copies.len() > 1).map(|downloads| {
         let (results, counts) = downloads.split_last().unwrap();
-        assert!(results.len() == 8 && counts.iter().all(|copies| copies[0]["bytes"] == 4), "{downloads:?}");
+        assert!(results.len() == 9 && counts.iter().all(|copies| copies[0]["bytes"] == 4), "{downloads:?}");
         counts.len()
     });
     batches.collect()
