@@ -1,5 +1,7 @@
 //! `lockstep serve`
 
+use lockstep_coordinator::inference::InferenceConfig;
+use lockstep_protocol::Timeout;
 use lockstep_server::{ServerConfig, serve};
 
 use crate::failure::Failure;
@@ -8,8 +10,9 @@ use crate::models;
 
 pub fn run(flags: &ServeFlags) -> Result<(), Failure> {
     let models = models::folders_for_job(&flags.model, None)?;
+    let inference = flags.workers.inference(models, &flags.languages, &flags.device);
     Ok(serve(&ServerConfig {
-        inference: flags.workers.inference(models, &flags.languages, &flags.device),
+        inference: InferenceConfig { timeout: Timeout { seconds: flags.timeout }, ..inference },
         search: flags.decode.apply(flags.search.request()),
         host: flags.host.clone(),
         port: flags.port,

@@ -173,6 +173,9 @@ pub struct ServeFlags {
     /// Translate only for clients that send one of this file's lines as `api_key`
     #[arg(long, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
+    /// How long a worker may be silent before it is replaced
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = count(1, u64::from(u32::MAX)))]
+    pub timeout: u64,
 
     #[command(flatten)]
     pub search: SearchFlags,
