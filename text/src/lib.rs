@@ -31,6 +31,7 @@ mod lines;
 mod metrics;
 mod mixture;
 mod pair_files;
+mod panics;
 mod pretrained;
 mod random;
 mod raw_corpus;

@@ -272,7 +272,7 @@ pub(crate) fn parse(json: &str) -> tokenizers::Result<Tokenizer> {
         }
     }
     // The library panics on some malformed files.
-    std::panic::catch_unwind(|| settings.to_string().parse()).unwrap_or_else(|_| Err("its parts do not fit".into()))
+    crate::panics::caught(|| settings.to_string().parse()).unwrap_or_else(|| Err("its parts do not fit".into()))
 }
 
 fn is_text(special: SpecialTokens, id: u32) -> bool {

@@ -27,6 +27,8 @@ enum Leaf {
 
 struct Object {
     line: u64,
+    /// The records in other languages since the file's start.
+    others_before: usize,
     fields: Vec<(String, Leaf)>,
 }
 
@@ -38,13 +40,16 @@ pub(super) struct JsonLines {
     targets: HashMap<String, Option<usize>>,
     target_count: usize,
     takes_all_references: bool,
+    /// Records in other languages count as untranslated, but not in a file of one side, which others must match.
+    counts_others: bool,
+    others_counted: usize,
 }
 
 impl JsonLines {
     /// With a `role`, that is the only side which the file needs.
     pub fn open(path: &Path, choice: &SideChoice, role: Option<Role>) -> Result<Self, Error> {
         let lines = LineReader::open(path)?;
-        let mut objects = Objects { languages: LanguageFilter::new(lines.name(), choice), lines, bytes: 0 };
+        let mut objects = Objects { languages: LanguageFilter::new(lines.name(), choice), others: 0, lines, bytes: 0 };
         let mut first = VecDeque::new();
         let mut names: Vec<String> = Vec::new();
         while first.len() < FIRST_RECORDS && objects.bytes < FIRST_BYTES {
@@ -69,6 +74,8 @@ impl JsonLines {
             targets: HashMap::new(),
             target_count: 0,
             takes_all_references: false,
+            counts_others: role.is_none(),
+            others_counted: 0,
         };
         let Some(sides) = sides else { return reader.without_sides(&names, choice) };
         reader.source = if role.is_some() { String::new() } else { names[sides.source].clone() };
@@ -105,7 +112,16 @@ impl Reader for JsonLines {
 
     fn next_record(&mut self) -> Result<Option<Record>, Error> {
         let object = self.first.pop_front().map_or_else(|| self.objects.next(), |first| first.map(Some))?;
-        let Some(Object { line, fields }) = object else { return Ok(None) };
+        let (line, others) = object
+            .as_ref()
+            .map_or((self.objects.lines.lines_read() + 1, self.objects.others), |it| (it.line, it.others_before));
+        if self.counts_others && self.others_counted < others {
+            let line = line - (others - self.others_counted) as u64;
+            self.others_counted += 1;
+            object.into_iter().for_each(|object| self.first.push_front(Ok(object)));
+            return Ok(Some(Record::untranslated(line)));
+        }
+        let Some(Object { line, fields, .. }) = object else { return Ok(None) };
         let mut record = Record { line, ..Record::default() };
         for (name, leaf) in fields {
             let place = if name == self.source { None } else { self.place_among_targets(&name) };
@@ -131,6 +147,8 @@ impl Reader for JsonLines {
 struct Objects {
     lines: LineReader,
     languages: LanguageFilter,
+    /// The records so far that were in other languages.
+    others: usize,
     /// Of the lines that were not passed over.
     bytes: usize,
 }
@@ -160,8 +178,9 @@ impl Objects {
             })?;
             if self.languages.wants(languages_in(&fields))? {
                 self.bytes = self.bytes.saturating_add(text.len());
-                return Ok(Some(Object { line: number, fields }));
+                return Ok(Some(Object { line: number, others_before: self.others, fields }));
             }
+            self.others += 1;
         }
         Ok(None)
     }

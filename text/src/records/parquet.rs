@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -19,6 +18,7 @@ use super::language_fields::{LanguageFilter, language_fields};
 use super::sides::{Fields, SideChoice};
 use super::{Reader, Record, bad_record, too_long};
 use crate::format::{decompressed, read_error};
+use crate::panics::caught;
 use crate::{Error, LineReader, MAX_LINE_BYTES};
 
 const MAGIC: &[u8; 4] = b"PAR1";
@@ -138,8 +138,7 @@ impl Column {
 
 /// The decoder panics on some damaged pages.
 fn guarded<T>(file: &str, read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, Error> {
-    let result = catch_unwind(AssertUnwindSafe(read));
-    result.unwrap_or_else(|_| Err(ParquetError::General("a page is damaged".into()))).map_err(|cause| {
+    caught(read).unwrap_or_else(|| Err(ParquetError::General("a page is damaged".into()))).map_err(|cause| {
         Error::BadFile(format!(
             "{file} cannot be read as Parquet ({cause}); download it again, or write it with Snappy, gzip, zstd or LZ4"
         ))

@@ -133,6 +133,9 @@ fn json_fields_go_by_name_language_path_or_number() {
         read("a.jsonl", "{\"en\": \"a\", \"de\": \"b\"}\n{\"en\": 5, \"de\": \"b\"}", "en de"),
         &["line 2", "`en`"],
     );
+    let mixed = ["fr", "de", "cs"]
+        .map(|to| format!(r#"{{"src": "Yes", "tgt": "Ja", "source_lang": "en", "target_lang": "{to}"}}"#));
+    assert_eq!(read("a.jsonl", mixed.join("\n"), "en de").unwrap(), [["", ""], PAIRS[1], ["", ""]]);
     assert_refused(read("a.json", "[\n{\"en\": \"a\"}\n]", "en de"), &["one JSON document"]);
     assert_eq!(
         read("a.jsonl", "{\"en\": \"a\"}\n{\"en\": \"b\", \"de\": \"c\\r\\nd\"}", "en de").unwrap(),
