@@ -28,23 +28,9 @@ impl Masks<'_> {
     }
 }
 
-/// Turns the bits of integer sums into the floats that they stand for.
-#[derive(Clone, Copy)]
-pub struct Dequantization<'a> {
-    /// For each row of the input, its scale and the sum of its bytes.
-    pub of_rows: &'a [[f32; 2]],
-    /// What packing added to each byte of the weight.
-    pub weight_offset: i32,
-    /// One for each column, padded to whole lines as the compensations are.
-    pub weight_scales: &'a [f32],
-    /// Offset compensation: what the offset of the input's bytes took from each column's sums.
-    pub compensations: &'a [f32],
-}
-
 /// The stages, in order. Their rows and columns are those of the whole result.
 #[derive(Clone, Copy, Default)]
 pub struct Epilogue<'a> {
-    pub dequantization: Option<Dequantization<'a>>,
     pub bias: Option<&'a [f32]>,
     pub relu: bool,
     pub gate: Option<Matrix<'a>>,
@@ -55,41 +41,7 @@ pub struct Epilogue<'a> {
     pub accumulates: bool,
 }
 
-/// All that a simple epilogue does is to add this.
-pub enum Addend<'a> {
-    Nothing,
-    /// What the result holds already.
-    Result,
-    Row(&'a [f32]),
-    Matrix(Matrix<'a>),
-}
-
 impl Epilogue<'_> {
-    /// For `rows` and `columns` of the whole result, unless there is more to do than one sum.
-    #[inline(always)]
-    pub fn as_addend(&self, rows: Range<usize>, columns: Range<usize>) -> Option<Addend<'_>> {
-        let Self {
-            dequantization: None,
-            relu: false,
-            gate: None,
-            masks: None,
-            bias,
-            residual,
-            accumulates,
-            ceiling: _,
-        } = *self
-        else {
-            return None;
-        };
-        match (bias, residual, accumulates) {
-            (None, None, false) => Some(Addend::Nothing),
-            (None, None, true) => Some(Addend::Result),
-            (Some(bias), None, false) => Some(Addend::Row(&bias[columns])),
-            (None, Some(residual), false) => Some(Addend::Matrix(residual.block(rows, columns))),
-            _ => None,
-        }
-    }
-
     /// Queues the memory that [`Self::store`] will touch.
     #[inline(always)]
     pub fn queue_prefetches(&self, block: &MatrixMut<'_>, rows: Range<usize>, prefetches: &mut PrefetchQueue) {
@@ -148,23 +100,12 @@ impl Epilogue<'_> {
         let left = block.column_range().start + columns.start;
         let width = columns.len();
         let mut values = Lines::<_, N>::of(sums);
-        if let Some(Dequantization { of_rows, weight_offset, weight_scales, compensations }) = self.dequantization {
-            let [scale, sum] = of_rows[top];
-            let excess = weight_offset * sum as i32;
-            let scales = Lines::of(weight_scales[left..].as_chunks().0);
-            let compensations = Lines::of(compensations[left..].as_chunks().0);
-            values = values.zip(compensations, |sum, compensation| {
-                (sum.to_bits() as i32).wrapping_sub(excess) as f32 + compensation
-            });
-            values = values.zip(scales, |exact, weight_scale| exact * (scale * weight_scale));
-        }
         if let Some(bias) = self.bias {
             values = values.zip(Lines::read(isa, Row::of(&bias[left..][..width])), |x, bias| x + bias);
         }
         if self.relu {
-            // Unlike `max`, this keeps a NaN, which must reach the overflow check.
             let ceiling = self.ceiling.unwrap_or(f32::INFINITY);
-            values = values.map(|_, x| if x < 0.0 { 0.0 } else { x }).map(|_, x| if x > ceiling { ceiling } else { x });
+            values = values.map(|_, x| relu(x, ceiling));
         }
         if let Some(gates) = &self.gate {
             let highest = self.ceiling.map_or(f32::INFINITY, f32::next_down);
@@ -183,6 +124,13 @@ impl Epilogue<'_> {
         }
         values.write(isa, block.piece_mut(row, columns.start, width));
     }
+}
+
+/// Unlike `max` and `min`, this keeps a NaN, which must reach the overflow check.
+#[inline(always)]
+pub fn relu(x: f32, ceiling: f32) -> f32 {
+    let x = if x < 0.0 { 0.0 } else { x };
+    if x > ceiling { ceiling } else { x }
 }
 
 vectorized! {

@@ -92,6 +92,7 @@ impl SmallMatmuls {
     pub fn multiply_add(&mut self, result: &mut SmallMatrix<'_>, left: Words<'_>, right: Right<'_>, accumulate: bool) {
         let (_, [_, depth], _) = left.parts();
         right.matmuls.multiply(Multiply {
+            dequantization: None,
             destination: None,
             left,
             right: Panels::of(right.words, [depth, result.stride]),

@@ -1,12 +1,14 @@
 //! Attention of one new position over the KV cache.
 
+use std::ops::Range;
+
 use lockstep_graph::ops::CachedAttention;
 
 use super::Kernels;
 use super::attention_head::Bias;
 use crate::cpu::matrix::{Matrix, Row, RowMut};
 use crate::cpu::pool::LINE;
-use crate::cpu::prefetch::prefetch;
+use crate::cpu::prefetch::prefetch_piece;
 use crate::cpu::simd::{dot, softmax, vectorized};
 
 const ROWS_PER_TASK: usize = 8;
@@ -31,16 +33,17 @@ impl Kernels<'_> {
         }
 
         let cache = cache.view();
+        let history = |row: usize| {
+            let ancestors = &lineage[slots[row] as usize * max_length..][..positions[row] as usize];
+            KvHistory { cache, ancestors, slot: slots[row], slot_count }
+        };
         self.team.for_each(operands.matrix_mut(op.output).bands(ROWS_PER_TASK), |mut band, mut scratch| {
             let spare = scratch.take(3 * width);
             let weights = scratch.take(op.heads * max_length.next_multiple_of(LINE));
             for (row, whole_row) in band.row_range().enumerate() {
-                let position = positions[whole_row] as usize;
-                let slot = slots[whole_row];
-                let ancestors = &lineage[slot as usize * max_length..][..position];
-                let history = KvHistory { cache, ancestors, slot, slot_count };
-                let weights = &mut weights[..op.heads * (position + 1).next_multiple_of(LINE)];
-                attend(level, queries.row(whole_row), history, heads, weights, spare, band.row_mut(row));
+                let histories = [whole_row, (whole_row + 1).min(queries.rows() - 1)].map(history);
+                let weights = &mut weights[..op.heads * (positions[whole_row] as usize + 1).next_multiple_of(LINE)];
+                attend(level, queries.row(whole_row), histories, heads, weights, spare, band.row_mut(row));
             }
         });
     }
@@ -68,14 +71,24 @@ impl KvHistory<'_> {
     fn entry(&self, position: usize) -> usize {
         position * self.slot_count + *self.ancestors.get(position).unwrap_or(&self.slot) as usize
     }
+
+    /// Entries lie too far apart for the hardware to prefetch. One that is shared with `read` is in cache already.
+    #[inline(always)]
+    fn prefetch(&self, read: &Self, position: usize, columns: Range<usize>) {
+        if self.entry(position) != read.entry(position) {
+            prefetch_piece(&self.cache, self.entry(position), columns);
+        }
+    }
 }
 
 vectorized! {
     use isa;
 
     /// `weights` has a padded row for each head, and `spare` is three times as long as the query.
-    fn attend(query: Row<'_>, history: KvHistory<'_>, heads: Heads<'_>, weights: &mut [f32], spare: &mut [f32], output: RowMut<'_>) {
+    /// The second history is the next row's.
+    fn attend(query: Row<'_>, histories: [KvHistory<'_>; 2], heads: Heads<'_>, weights: &mut [f32], spare: &mut [f32], output: RowMut<'_>) {
         let Heads { head_dim, scale, bias } = heads;
+        let [history, next] = histories;
         let width = spare.len() / 3;
         let length = history.ancestors.len() + 1;
         let [own, spare, mixed] = spare.get_disjoint_mut([0..width, width..2 * width, 2 * width..3 * width]).expect("they fit");
@@ -83,10 +96,7 @@ vectorized! {
         query.widen(isa, own);
         weights.fill(f32::NEG_INFINITY);
         for position in 0..length {
-            // A hypothesis's entries lie far apart. Past the last one, this prefetches nothing that is read.
-            for column in (0..2 * width).step_by(LINE) {
-                prefetch(history.cache.address(history.entry(position + 1), column));
-            }
+            next.prefetch(&history, position, 0..width);
             let key = history.cache.piece(history.entry(position), 0, width).floats(isa, spare);
             for (head, first) in (0..width).step_by(head_dim).enumerate() {
                 weights[head * stride + position] = dot(isa, &own[first..][..head_dim], &key[first..][..head_dim]);
@@ -101,6 +111,7 @@ vectorized! {
         softmax(isa, weights, stride, scale);
         mixed.fill(0.0);
         for position in 0..length {
+            next.prefetch(&history, position, width..2 * width);
             let value = history.cache.piece(history.entry(position), width, width).floats(isa, spare);
             for (head, first) in (0..width).step_by(head_dim).enumerate() {
                 let weight = weights[head * stride + position];

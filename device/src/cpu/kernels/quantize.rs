@@ -3,8 +3,8 @@ use lockstep_graph::ops::{FoldRanges, IntegerLinear, QuantParams, Quantize, Rang
 use lockstep_graph::rounding::{EMPTY_MIN_MAX, Rounding, joined};
 
 use super::{BAND, Kernels};
-use crate::cpu::epilogue::{Dequantization, Epilogue};
-use crate::cpu::matmul::Matmuls;
+use crate::cpu::epilogue::Epilogue;
+use crate::cpu::matmul::{Dequantization, Matmuls};
 use crate::cpu::simd::{floats, min_max, narrow, vectorized, widen};
 
 impl Kernels<'_> {
@@ -105,8 +105,8 @@ impl Kernels<'_> {
         let matmuls = Matmuls::new(self.level, input.dtype());
         let dequantization =
             Some(Dequantization { of_rows, weight_offset: matmuls.weight_offset(), weight_scales, compensations });
-        let epilogue = Epilogue { dequantization, bias: op.bias.map(|id| operands.slice(id)), ..epilogue };
-        matmuls.with_packed(&mut self.team, input, weight, output, &epilogue);
+        let epilogue = Epilogue { bias: op.bias.map(|id| operands.slice(id)), ..epilogue };
+        matmuls.dequantized(&mut self.team, input, weight, dequantization, output, &epilogue);
     }
 }
 
@@ -125,7 +125,8 @@ vectorized! {
             let level = rounding.level(x);
             let shifted = if level.is_nan() { SHIFT } else { level + SHIFT };
             let integer = shifted.to_bits() as i32 - SHIFT.to_bits() as i32 - offset;
-            *byte = integer as i8;
+            // The clamp changes nothing, but a saturating pack is one instruction and a truncation is several.
+            *byte = integer.clamp(i8::MIN.into(), i8::MAX.into()) as i8;
             sum += integer;
             nans |= u32::from(level.is_nan());
         }

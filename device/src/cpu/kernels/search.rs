@@ -8,7 +8,7 @@ use crate::cpu::arena::Operands;
 use crate::cpu::matrix::{Matrix, runs};
 use crate::cpu::pool::LINE;
 use crate::cpu::prefetch::{PREFETCH_COLUMNS, prefetch_piece};
-use crate::cpu::simd::{exp, inlined, lane_max, lane_sum, vectorized};
+use crate::cpu::simd::{exp, inlined, lane_sum, vectorized};
 
 const MAX_BEAM_SIZE: usize = AdvanceBeams::MAX_BEAM_SIZE;
 
@@ -97,13 +97,6 @@ vectorized! {
         let logits: &[f32] = cast_slice(all.row(row).bytes);
         let last = best.len() - 1;
         let mut held = 0;
-        let highest = lane_max(isa, logits, 1.0).max(banned.unwrap_or(f32::NEG_INFINITY));
-        let mut partition = banned.map_or(0.0, |logit| exp(isa, logit - highest));
-        for run in runs(logits.len(), PREFETCH_COLUMNS) {
-            prefetch_piece(&all, row + 1, run.clone());
-            partition += lane_sum(isa, &logits[run], inlined!(|x| exp(isa, x - highest)));
-        }
-        let log_partition = partition.ln();
         for (line, first_id) in logits.chunks(LINE).zip((0..).step_by(LINE)) {
             let mut contenders = match <&[f32; LINE]>::try_from(line) {
                 Ok(line) if held > last => isa.above(*line, best[last]),
@@ -130,6 +123,14 @@ vectorized! {
                 }
             }
         }
+        let passed_over = excluded.into_iter().flatten().filter_map(|id| logits.get(id as usize).copied()).chain(banned);
+        let highest = passed_over.fold(best[0], f32::max);
+        let mut partition = banned.map_or(0.0, |logit| exp(isa, logit - highest));
+        for run in runs(logits.len(), PREFETCH_COLUMNS) {
+            prefetch_piece(&all, row + 1, run.clone());
+            partition += lane_sum(isa, &logits[run], inlined!(|x| exp(isa, x - highest)));
+        }
+        let log_partition = partition.ln();
         best.iter_mut().for_each(|score| *score = *score - highest - log_partition);
     }
 }

@@ -6,6 +6,7 @@
 //! 16-bit operands are widened on the way, except for bf16 on a level that multiplies it in pairs.
 
 mod blocking;
+mod finish;
 mod pack;
 mod tile;
 mod vector;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 use lockstep_graph::DType;
 
+pub use finish::Dequantization;
 pub use tile::{Multiply, Panels};
 
 use super::epilogue::Epilogue;
@@ -25,7 +27,8 @@ use blocking::{
     BLOCK_ROWS, K_BLOCK, MOST_BLOCK_COLUMNS, TRANSPOSED_BLOCK_ROWS, TRANSPOSED_K_BLOCK, WIDEST_PANEL, block_columns,
     blocks, transposed_block_columns,
 };
-use tile::{Destination, TILE_ROWS};
+use finish::Destination;
+use tile::TILE_ROWS;
 
 /// See [`Matmuls::add_lower_gram`].
 pub const GRAM_BAND: usize = WIDEST_PANEL;
@@ -80,6 +83,19 @@ impl Matmuls {
         output: MatrixMut<'_>,
         epilogue: &Epilogue<'_>,
     ) {
+        self.dequantized(team, left, packed, None, output, epilogue);
+    }
+
+    /// As [`Self::with_packed`]. Integer operands need a `dequantization`.
+    pub fn dequantized(
+        self,
+        team: &mut Team<'_>,
+        left: Matrix<'_>,
+        packed: &[f32],
+        dequantization: Option<Dequantization<'_>>,
+        output: MatrixMut<'_>,
+        epilogue: &Epilogue<'_>,
+    ) {
         let depth = left.columns();
         let panel_width = self.panel_width();
         let panel_stride = self.words(depth) * panel_width;
@@ -89,7 +105,8 @@ impl Matmuls {
             let columns = block.column_range();
             let panels = &packed[columns.start / panel_width * panel_stride..];
             let spare = scratch.take(TILE_ROWS * (K_BLOCK + LINE));
-            let mut gemm = BlockGemm::new(self, block, epilogue, scratch.take(rows.len() * sums_stride(&columns)));
+            let sums = scratch.take(rows.len() * sums_stride(&columns));
+            let mut gemm = BlockGemm { dequantization, ..BlockGemm::new(self, block, epilogue, sums) };
             for k_block in runs(depth, K_BLOCK * self.per_word()) {
                 let size = [self.words(k_block.len()), columns.len()];
                 let right =
@@ -167,6 +184,7 @@ fn sums_stride(columns: &Range<usize>) -> usize {
 struct BlockGemm<'a> {
     matmuls: Matmuls,
     block: MatrixMut<'a>,
+    dequantization: Option<Dequantization<'a>>,
     epilogue: &'a Epilogue<'a>,
     /// The partial sums, kept from one K block to the next.
     sums: &'a mut [f32],
@@ -177,28 +195,40 @@ struct BlockGemm<'a> {
 impl<'a> BlockGemm<'a> {
     #[inline(always)]
     fn new(matmuls: Matmuls, block: MatrixMut<'a>, epilogue: &'a Epilogue<'a>, sums: &'a mut [f32]) -> Self {
-        Self { matmuls, block, epilogue, sums, prefetches: PrefetchQueue::new() }
+        Self { matmuls, block, dequantization: None, epilogue, sums, prefetches: PrefetchQueue::new() }
     }
 
     /// Takes `rows` across the block for one K block, which may be the first and the last.
     #[inline(always)]
     fn strip(&mut self, rows: Range<usize>, left: Words<'_>, right: Panels<'_>, [is_first, is_last]: [bool; 2]) {
-        let Self { matmuls, block, epilogue, prefetches, .. } = self;
+        let Self { matmuls, block, dequantization, epilogue, prefetches, .. } = self;
         let top = block.row_range().start;
-        let addend = epilogue.as_addend(top + rows.start..top + rows.end, block.column_range());
+        let columns = block.column_range();
+        let dequantization =
+            dequantization.filter(|_| is_last).map(|all| all.of_block(top + rows.start..top + rows.end, columns));
+        let stores_itself = is_last && Destination::new(block, rows.clone(), epilogue).is_some();
         if is_last {
             // Tiles that store for themselves need their memory from the start, so the strip before them fetches it.
-            let ahead = if addend.is_some() && block.view().dtype() == DType::F32 { TILE_ROWS } else { 0 };
+            let ahead = if stores_itself { TILE_ROWS } else { 0 };
             epilogue.queue_prefetches(block, rows.start + ahead..rows.end + ahead, prefetches);
         }
         let sums_stride = sums_stride(&block.column_range());
         // With nothing to keep, the same few lines serve every strip.
         let sums = &mut self.sums[if is_first && is_last { 0 } else { rows.start * sums_stride }..];
-        let destination = addend.filter(|_| is_last).and_then(|addend| Destination::new(block, rows.clone(), addend));
-        let needs_epilogue = is_last && destination.is_none();
-        matmuls.multiply(Multiply { left, right, sums, sums_stride, accumulate: !is_first, destination, prefetches });
+        let destination = if stores_itself { Destination::new(block, rows.clone(), epilogue) } else { None };
+        let accumulate = !is_first;
+        matmuls.multiply(Multiply {
+            left,
+            right,
+            sums,
+            sums_stride,
+            accumulate,
+            dequantization,
+            destination,
+            prefetches,
+        });
         prefetches.clear();
-        if needs_epilogue {
+        if is_last && !stores_itself {
             epilogue.store(matmuls.level, block, rows, sums, sums_stride);
         }
     }

@@ -1,14 +1,11 @@
 //! The GEMM microkernel, the inner loop of every matmul: a tile of sums held in registers.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 
-use lockstep_graph::DType;
-
+use super::finish::{Dequantization, Destination};
 use super::vector::{self, Vector};
 use super::{Matmuls, Word};
-use crate::cpu::epilogue::Addend;
-use crate::cpu::matrix::{Matrix, MatrixMut, Words};
+use crate::cpu::matrix::Words;
 use crate::cpu::pool::LINE;
 use crate::cpu::prefetch::{PrefetchQueue, StridedLines, prefetch};
 use crate::cpu::simd::Instructions;
@@ -23,40 +20,11 @@ pub struct Multiply<'a> {
     pub sums: &'a mut [f32],
     pub sums_stride: usize,
     pub accumulate: bool,
+    /// For integer sums that are now complete.
+    pub dequantization: Option<Dequantization<'a>>,
     /// Where the results go instead of back to `sums`.
     pub destination: Option<Destination<'a>>,
     pub prefetches: &'a mut PrefetchQueue,
-}
-
-/// An fp32 result that tiles store from their registers, which spares an epilogue of one sum its pass over memory.
-pub struct Destination<'a> {
-    start: *mut f32,
-    stride: usize,
-    /// What is added to each element first, and its stride.
-    addend: Option<(*const f32, usize)>,
-    size: [usize; 2],
-    memory: PhantomData<&'a mut [f32]>,
-}
-
-impl<'a> Destination<'a> {
-    /// `None` unless all is fp32, in whole lines.
-    #[inline(always)]
-    pub fn new(result: &'a mut MatrixMut<'_>, rows: Range<usize>, addend: Addend<'a>) -> Option<Self> {
-        let floats = |matrix: Matrix<'_>| {
-            let (start, size, [stride, _]) = matrix.words(LINE).filter(|_| matrix.dtype() == DType::F32)?.parts();
-            Some((start, size, stride))
-        };
-        let (start, size, stride) = floats(result.view().rows_in(rows))?;
-        let addend = match addend {
-            Addend::Nothing => None,
-            Addend::Result => Some((start, stride)),
-            Addend::Row(row) => Some((row[..size[1]].as_ptr(), 0)),
-            Addend::Matrix(matrix) => {
-                floats(matrix.block(0..size[0], 0..size[1])).map(|(start, _, stride)| Some((start, stride)))?
-            }
-        };
-        Some(Self { start: start.cast_mut(), stride, addend, size, memory: PhantomData })
-    }
 }
 
 /// A right operand, whose columns lie in panels. No tile crosses from one panel to the next.
@@ -120,6 +88,7 @@ impl Matmuls {
         let (_, [rows, depth], _) = m.left.parts();
         assert!(depth == m.right.depth && (rows - 1) * m.sums_stride + m.right.columns <= m.sums.len());
         assert!(m.destination.as_ref().is_none_or(|to| to.size == [rows, m.right.columns]));
+        assert!(m.dequantization.is_none_or(|of| of.size() == [rows, m.right.columns]));
         // SAFETY: the extents were checked above, and a `Level` exists only for instructions that this machine has.
         unsafe {
             match (self.word, self.level.instructions()) {
@@ -279,20 +248,17 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
         for _ in 0..rest / 2 {
             steps!(2);
         }
-        if let Some(Destination { addend: Some((addend, stride)), .. }) = m.destination {
-            for r in 0..ROWS {
-                for v in 0..VECTORS {
-                    sums[r][v] = sums[r][v].plus(addend.add((row + r) * stride + column + v * V::LANES));
-                }
-            }
+        if V::IS_INTEGER
+            && let Some(dequantization) = &m.dequantization
+        {
+            dequantization.apply(&mut sums, [row, column]);
         }
-        let (corner, stride) = match &m.destination {
-            Some(to) => (to.start.add(row * to.stride + column), to.stride),
-            None => (corner, m.sums_stride),
-        };
+        if let Some(destination) = &m.destination {
+            return destination.store(sums, [row, column]);
+        }
         for r in 0..ROWS {
             for v in 0..VECTORS {
-                sums[r][v].store(corner.add(r * stride + v * V::LANES));
+                sums[r][v].store(corner.add(r * m.sums_stride + v * V::LANES));
             }
         }
     }

@@ -10,6 +10,7 @@ use bytemuck::{Pod, cast, cast_slice};
 /// The methods need the implementation's instructions, and pointers to `LANES` words (`splat`: to one).
 pub trait Vector: Copy {
     const LANES: usize;
+    const IS_INTEGER: bool;
 
     #[inline(always)]
     unsafe fn zero() -> Self {
@@ -29,12 +30,15 @@ pub trait Vector: Copy {
         unsafe { words.cast::<Self>().write_unaligned(self) }
     }
 
-    /// For sums of floats.
+    /// Lane by lane, which the compiler turns into whole vectors.
     #[inline(always)]
-    unsafe fn plus(mut self, floats: *const f32) -> Self {
+    fn zip(mut self, other: Self, both: impl Fn(f32, f32) -> f32) -> Self {
         for lane in 0..Self::LANES {
-            // SAFETY: by the trait's contract.
-            unsafe { *(&raw mut self).cast::<f32>().add(lane) += *floats.add(lane) };
+            // SAFETY: every implementation is plain floats.
+            unsafe {
+                let own = (&raw mut self).cast::<f32>().add(lane);
+                *own = both(*own, *(&raw const other).cast::<f32>().add(lane));
+            }
         }
         self
     }
@@ -46,7 +50,7 @@ pub trait Vector: Copy {
 }
 
 macro_rules! vector {
-    ($(#[$meta:meta])* $name:ident($register:ty), splat: $splat:expr, add_product: $add_product:expr) => {
+    ($(#[$meta:meta])* $name:ident($register:ty), is_integer: $is_integer:literal, splat: $splat:expr, add_product: $add_product:expr) => {
         $(#[$meta])*
         #[derive(Clone, Copy)]
         #[repr(transparent)]
@@ -55,6 +59,7 @@ macro_rules! vector {
         #[allow(unused_unsafe, reason = "the portable levels need none")]
         impl Vector for $name {
             const LANES: usize = size_of::<Self>() / size_of::<f32>();
+            const IS_INTEGER: bool = $is_integer;
 
             #[inline(always)]
             unsafe fn splat(word: f32) -> Self {
@@ -71,11 +76,11 @@ macro_rules! vector {
     };
 }
 
-vector!(Portable([f32; 4]), splat: repeat, add_product: multiply_add);
-vector!(Emulated([f32; 16]), splat: repeat, add_product: multiply_add);
-vector!(EmulatedPairs([f32; 16]), splat: repeat, add_product: multiply_add_pairs);
-vector!(PortableIntegers([f32; 4]), splat: repeat, add_product: multiply_add_integers::<4, i16, i16, 2>);
-vector!(EmulatedBytes([f32; 16]), splat: repeat, add_product: multiply_add_integers::<16, i8, u8, 4>);
+vector!(Portable([f32; 4]), is_integer: false, splat: repeat, add_product: multiply_add);
+vector!(Emulated([f32; 16]), is_integer: false, splat: repeat, add_product: multiply_add);
+vector!(EmulatedPairs([f32; 16]), is_integer: false, splat: repeat, add_product: multiply_add_pairs);
+vector!(PortableIntegers([f32; 4]), is_integer: true, splat: repeat, add_product: multiply_add_integers::<4, i16, i16, 2>);
+vector!(EmulatedBytes([f32; 16]), is_integer: true, splat: repeat, add_product: multiply_add_integers::<16, i8, u8, 4>);
 
 #[inline(always)]
 fn repeat<const N: usize>(word: f32) -> [f32; N] {
@@ -120,12 +125,12 @@ pub mod x86 {
 
     use super::Vector;
 
-    vector!(Avx2(__m256), splat: _mm256_set1_ps, add_product: _mm256_fmadd_ps);
-    vector!(Avx512(__m512), splat: _mm512_set1_ps, add_product: _mm512_fmadd_ps);
-    vector!(Avx512Pairs(__m512), splat: _mm512_set1_ps, add_product: dot_pairs);
-    vector!(Avx2Integers(__m256), splat: _mm256_set1_ps, add_product: dot_integers);
-    vector!(Avx512Integers(__m512), splat: _mm512_set1_ps, add_product: dot_integers_512);
-    vector!(Avx512Bytes(__m512), splat: _mm512_set1_ps, add_product: dot_bytes);
+    vector!(Avx2(__m256), is_integer: false, splat: _mm256_set1_ps, add_product: _mm256_fmadd_ps);
+    vector!(Avx512(__m512), is_integer: false, splat: _mm512_set1_ps, add_product: _mm512_fmadd_ps);
+    vector!(Avx512Pairs(__m512), is_integer: false, splat: _mm512_set1_ps, add_product: dot_pairs);
+    vector!(Avx2Integers(__m256), is_integer: true, splat: _mm256_set1_ps, add_product: dot_integers);
+    vector!(Avx512Integers(__m512), is_integer: true, splat: _mm512_set1_ps, add_product: dot_integers_512);
+    vector!(Avx512Bytes(__m512), is_integer: true, splat: _mm512_set1_ps, add_product: dot_bytes);
 
     #[inline(always)]
     unsafe fn dot_integers(a: __m256, b: __m256, sum: __m256) -> __m256 {
@@ -159,8 +164,8 @@ pub mod arm {
 
     use super::Vector;
 
-    vector!(Neon(float32x4_t), splat: vdupq_n_f32, add_product: fused_multiply_add);
-    vector!(NeonBytes(float32x4_t), splat: vdupq_n_f32, add_product: dot_bytes);
+    vector!(Neon(float32x4_t), is_integer: false, splat: vdupq_n_f32, add_product: fused_multiply_add);
+    vector!(NeonBytes(float32x4_t), is_integer: true, splat: vdupq_n_f32, add_product: dot_bytes);
 
     /// The intrinsic is not stable yet.
     #[inline]
