@@ -6,7 +6,8 @@
 //! 16-bit operands are widened on the way, except for bf16 on a level that multiplies it in pairs.
 
 mod blocking;
-mod finish;
+mod dequantization;
+mod destination;
 mod pack;
 mod tile;
 mod vector;
@@ -15,7 +16,7 @@ use std::ops::Range;
 
 use lockstep_graph::DType;
 
-pub use finish::Dequantization;
+pub use dequantization::Dequantization;
 pub use tile::{Multiply, Panels};
 
 use super::epilogue::Epilogue;
@@ -27,7 +28,7 @@ use blocking::{
     BLOCK_ROWS, K_BLOCK, MOST_BLOCK_COLUMNS, TRANSPOSED_BLOCK_ROWS, TRANSPOSED_K_BLOCK, WIDEST_PANEL, block_columns,
     blocks, transposed_block_columns,
 };
-use finish::Destination;
+use destination::Destination;
 use tile::TILE_ROWS;
 
 /// See [`Matmuls::add_lower_gram`].

@@ -2,7 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::finish::{Dequantization, Destination};
+use super::dequantization::Dequantization;
+use super::destination::Destination;
 use super::vector::{self, Vector};
 use super::{Matmuls, Word};
 use crate::cpu::matrix::Words;
