@@ -75,6 +75,14 @@ impl Batch<'_> {
         shares.collect()
     }
 
+    /// Cuts each of the `shares` anew, into as many micro-batches as the one that has most.
+    pub fn cut_alike(&self, shares: &mut [Vec<Range<usize>>], capacity: usize) {
+        let count = shares.iter().map(Vec::len).max().unwrap_or(1);
+        for share in shares.iter_mut().filter(|share| share.len() < count) {
+            *share = self.micro_batches(share[0].start..share[share.len() - 1].end, capacity, count);
+        }
+    }
+
     /// Each rank's micro-batches, where all ranks need equally many. They are of even size, and as few as fit.
     pub fn divide_alike(&self, workers: usize, capacity: usize) -> Vec<Vec<Range<usize>>> {
         let runs = self.micro_batches(0..self.pairs.len(), capacity, workers);

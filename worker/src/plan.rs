@@ -16,7 +16,9 @@ pub fn load(spec: &RunSpec, rank: usize, place: &Place, peers: Option<Peers>) ->
     let mut backend = Backend::new(&spec.hardware.processor, place)?;
     if let Backend::Cuda(cuda) = &mut backend {
         let share = spec.recipe.batch_size.div_ceil(spec.hardware.workers);
-        let micro_batches = share.div_ceil(spec.hardware.micro_batch_size);
+        // Of several shares, the fullest is about 1% over, and all ranks go by that one.
+        let fullest = if spec.hardware.workers > 1 { share + share / 100 } else { share };
+        let micro_batches = fullest.div_ceil(spec.hardware.micro_batch_size);
         cuda.usual_rows = Some(share.div_ceil(micro_batches));
     }
     let mut device = backend.load(plan(spec, rank, &backend)?, peers).map_err(|error| match error {

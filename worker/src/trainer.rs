@@ -17,7 +17,7 @@ use lockstep_model::training::{
 };
 use lockstep_model::{Feed, STAGE_WEIGHTS};
 use lockstep_protocol::{Activity, Job};
-use lockstep_spec::{Hardware, Norm, OpTime, Progress, Recipe};
+use lockstep_spec::{Hardware, Norm, OpTime, Processor, Progress, Recipe};
 use lockstep_text::{Batch, Corpus, Cursor, Pair};
 
 use crate::link::Reporter;
@@ -187,11 +187,16 @@ impl Trainer {
         let Hardware { workers, micro_batch_size, .. } = self.job.spec.hardware;
         let model = self.job.spec.model;
         let cost = |pair: &Pair| self.pair_cost.multiply_adds(pair.source.len(), pair.target.len());
-        match model.variant.norm {
-            Norm::Layer | Norm::Rms => batch.divide(workers, micro_batch_size, cost),
+        if model.variant.norm == Norm::Batch {
             // Batch norm has collectives in each micro-batch, so all ranks need the same number of them.
-            Norm::Batch => batch.divide_alike(workers, micro_batch_size),
+            return batch.divide_alike(workers, micro_batch_size);
         }
+        let mut shares = batch.divide(workers, micro_batch_size, cost);
+        // Every pass on a GPU covers the largest micro-batch of any rank, so one rank's halves would cost two wholes.
+        if !matches!(self.job.spec.hardware.processor, Processor::Cpu { .. }) {
+            batch.cut_alike(&mut shares, micro_batch_size);
+        }
+        shares
     }
 
     fn begin_step(&mut self, batch: &Batch<'_>, shares: &[Vec<Range<usize>>], requests: Requests) -> Result<(), Error> {

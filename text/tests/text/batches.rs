@@ -140,6 +140,15 @@ fn micro_batches_are_even_and_an_idle_rank_gets_an_empty_one() {
 }
 
 #[test]
+fn shares_can_be_cut_into_equally_many_micro_batches() {
+    let batch = Batch { pairs: vec![Pair { source: &[5, 1], target: &[6, 1] }; 9], next: Cursor::default() };
+    let mut shares = batch.divide(2, 8, cost);
+    assert_eq!([shares[0].len(), shares[1].len()], [1, 2]);
+    batch.cut_alike(&mut shares, 8);
+    assert_eq!(shares, [[0..2, 2..4], [4..7, 7..9]]);
+}
+
+#[test]
 fn no_pair_is_lost_to_an_extreme_cost() {
     let batch = Batch { pairs: vec![Pair { source: &[5, 1], target: &[6, 1] }; 4], next: Cursor::default() };
     assert_eq!(batch.divide(2, 8, |_| u64::MAX).concat(), [0..2, 2..4]);

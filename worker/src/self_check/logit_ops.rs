@@ -1,6 +1,6 @@
-//! The check of the ops of ensembles and of sampling, which read only logits and so need no model.
+//! The check of the ops that read only logits, and so need no model.
 
-use lockstep_graph::ops::{MixLogits, SampleCandidate, ScoreLogits, Scores};
+use lockstep_graph::ops::{MixLogits, SampleCandidate, ScoreLogits, Scores, TopCandidates};
 use lockstep_graph::{DType, Graph, Plan, Shape};
 
 use super::SelfCheck;
@@ -8,6 +8,9 @@ use crate::Error;
 
 const NAME: &str = "logit ops";
 const ROWS: usize = 3;
+/// Only from this size on does `top_candidates` have as many threads, and as much for each, as with a real model.
+const LARGE_VOCABULARY: usize = 9001;
+const CANDIDATES: usize = 8;
 
 impl SelfCheck {
     pub(super) fn logit_ops(&self) -> Result<(), Error> {
@@ -31,15 +34,28 @@ impl SelfCheck {
             ids: value("ids", DType::U32, 2),
             log_probabilities: value("log-probabilities", DType::F32, 2),
         };
+        let best = TopCandidates {
+            logits: value("many logits", DType::F32, LARGE_VOCABULARY),
+            vocabulary: LARGE_VOCABULARY,
+            banned_logit: None,
+            positions: zeros,
+            excluded_id: Some(0),
+            eos_id: 1,
+            min_length: 1,
+            ids: value("best ids", DType::U32, CANDIDATES),
+            log_probabilities: value("best log-probabilities", DType::F32, CANDIDATES),
+        };
+        graph.push(best);
         graph.push(MixLogits { mixture: logits, members: 2, logits: other, vocabulary });
         graph.push(ScoreLogits { logits, vocabulary, labels: zeros, smoothing: 0.1, scores });
         graph.push(sample);
 
         let mut pair = self.load(false, |target| Ok(Plan::new(vec![(NAME, graph.clone().verified()?)], target)))?;
-        let wave = |step: f32| Vec::from_iter((0..ROWS * vocabulary).map(|at| 6.0 * (step * at as f32).sin()));
+        let wave = |step: f32, width: usize| Vec::from_iter((0..ROWS * width).map(|at| 6.0 * (step * at as f32).sin()));
         for device in [&mut *pair.cpu, &mut *pair.gpu] {
-            device.write("logits", &wave(0.7))?;
-            device.write("other", &wave(1.9))?;
+            device.write("logits", &wave(0.7, vocabulary))?;
+            device.write("other", &wave(1.9, vocabulary))?;
+            device.write("many logits", &wave(0.7, LARGE_VOCABULARY))?;
         }
         self.compare_ops(&mut pair, NAME)
     }

@@ -28,6 +28,10 @@ __device__ __forceinline__ float block_max(float x) {
     return block_reduce(x, minus_infinity(), [](float a, float b) { return fmaxf(a, b); });
 }
 
+__device__ __forceinline__ unsigned long long block_max(unsigned long long key) {
+    return block_reduce(key, 0ull, [](unsigned long long a, unsigned long long b) { return a > b ? a : b; });
+}
+
 // The sum of `term(x)` over a row.
 template <typename Term>
 __device__ __forceinline__ float block_row_sum(const float* row, unsigned width, Term term) {

@@ -24,12 +24,6 @@ __device__ __forceinline__ void narrow(float wide, bf16& x) {
 #endif
 }
 
-// The block's dynamic shared memory, aligned to 16 bytes.
-__device__ __forceinline__ unsigned char* dynamic_shared_memory() {
-    extern __shared__ __align__(16) unsigned char dynamic_shared[];
-    return dynamic_shared;
-}
-
 // The clock that all of the GPU's multiprocessors share.
 __device__ __forceinline__ unsigned long long global_nanoseconds() {
     unsigned long long now;

@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(1024) sample_candidate(
         const float uniform = (float(unsigned(mix(key ^ id) >> 32)) + 0.5f) / 4294967296.0f;
         offer = max(offer, (unsigned long long)__float_as_uint(weight / -log1pf(-uniform)) << 32 | ~id);
     }
-    offer = block_reduce(offer, 0ull, [](unsigned long long a, unsigned long long b) { return a > b ? a : b; });
+    offer = block_max(offer);
     const unsigned drawn = offer == 0 ? 0 : ~(unsigned)offer;
 
     const float banned = banned_logits[row], shift = fmaxf(highest, banned);

@@ -1,9 +1,10 @@
 // Beam search; `lockstep_graph::ops::search` says what slots and rows are.
 #include "block.cuh"
 
-// Orders by logit and then by lower id. 0 is below every key.
+// Orders by logit and then by lower id. 0 is below every key, and ~0 above: a NaN's bits could be either, so it
+// counts as infinity.
 __device__ __forceinline__ unsigned long long sort_key(float logit, unsigned id) {
-    const unsigned bits = __float_as_uint(logit == 0.0f ? 0.0f : logit);
+    const unsigned bits = __float_as_uint(logit != logit ? -minus_infinity() : logit == 0.0f ? 0.0f : logit);
     return (unsigned long long)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~id;
 }
 
@@ -47,9 +48,9 @@ __device__ __forceinline__ float block_threshold(float own, unsigned count) {
 // The maxima give a threshold, and only the few threads that reach it make a shortlist. Such a thread looks again if
 // all of its list is taken, which is rare because neighbouring ids go to different threads.
 extern "C" __global__ void __launch_bounds__(1024) top_candidates(
-    const float* all_logits, const float* banned_logits, const unsigned* positions, const unsigned* live, unsigned rows,
-    unsigned vocabulary, unsigned stride, unsigned excluded_id, unsigned eos_id, unsigned min_length, unsigned count,
-    unsigned* ids, float* log_probabilities) {
+    const float* all_logits, const unsigned* live, unsigned rows, unsigned vocabulary, unsigned stride,
+    const float* banned_logits, const unsigned* positions, unsigned excluded_id, unsigned eos_id, unsigned min_length,
+    unsigned count, unsigned* ids, float* log_probabilities) {
     const unsigned row = blockIdx.x;
     if (row >= live_rows(live, rows)) return;
     const float* logits = row_of(all_logits, row, stride);
@@ -94,8 +95,7 @@ extern "C" __global__ void __launch_bounds__(1024) top_candidates(
 
     for (unsigned place = 0; place < count; place++) {
         const unsigned long long offer = best.keys[0];
-        const auto higher = [](unsigned long long a, unsigned long long b) { return a > b ? a : b; };
-        if (block_reduce(offer, 0ull, higher) != offer) continue;
+        if (block_max(offer) != offer) continue;
         const unsigned taken = ~(unsigned)offer;
         row_of(ids, row, count)[place] = taken;
         row_of(log_probabilities, row, count)[place] = logits[taken] - highest - log_partition;

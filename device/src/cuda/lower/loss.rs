@@ -69,7 +69,8 @@ impl Lowering<'_> {
                 loss_gradient,
                 scores
             ];
-            let threads = threads_for(padded / PIECE, 512);
+            // With two pieces a thread, the self-check's small vocabulary takes the same path as a real one.
+            let threads = threads_for(padded.div_ceil(2 * PIECE), 512);
             self.launch(module.clone(), "cross_entropy", [rows, 1], arguments).threads = threads;
 
             let Some(gradient) = gradient else { continue };

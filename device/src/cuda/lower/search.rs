@@ -1,7 +1,7 @@
 use lockstep_graph::DType;
 use lockstep_graph::ops::{AdvanceBeams, BeamRows, TopCandidates};
 
-use super::{Lowering, Module, PIECE, RowsOf, WARP, arguments, threads_for};
+use super::{Lowering, Module, RowsOf, WARP, arguments, threads_for};
 
 fn module() -> Module {
     Module::new("search.cu", DType::F32)
@@ -12,37 +12,12 @@ fn module() -> Module {
 
 impl Lowering<'_> {
     pub(super) fn top_candidates(&mut self, op: &TopCandidates) {
-        let TopCandidates {
-            logits,
-            vocabulary,
-            banned_logit,
-            positions,
-            excluded_id,
-            eos_id,
-            min_length,
-            ids,
-            log_probabilities,
-        } = *op;
+        let TopCandidates { banned_logit, positions, eos_id, min_length, ids, log_probabilities, .. } = *op;
         // No vocabulary reaches this id.
-        let excluded_id = excluded_id.unwrap_or(u32::MAX);
-        let stride = self.columns(logits);
+        let excluded_id = op.excluded_id.unwrap_or(u32::MAX);
         let count = self.columns(ids);
-        let arguments = arguments![
-            logits,
-            banned_logit,
-            positions,
-            RowsOf(logits),
-            vocabulary,
-            stride,
-            excluded_id,
-            eos_id,
-            min_length,
-            count,
-            ids,
-            log_probabilities
-        ];
-        let threads = threads_for(vocabulary.div_ceil(PIECE), 1024);
-        self.launch(module(), "top_candidates", [self.rows(logits), 1], arguments).threads = threads;
+        let rest = arguments![banned_logit, positions, excluded_id, eos_id, min_length, count, ids, log_probabilities];
+        self.launch_on_logits(module(), "top_candidates", op.logits, op.vocabulary, rest);
     }
 
     pub(super) fn advance_beams(&mut self, op: &AdvanceBeams) {

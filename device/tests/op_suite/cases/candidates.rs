@@ -87,14 +87,20 @@ pub fn ties() -> Vec<Case> {
 }
 
 pub fn not_a_number() -> Vec<Case> {
-    every_size(|logits, row| match row % 7 {
+    let here_and_there = every_size(|logits, row| match row % 7 {
         0 => logits[logits.len() - 1] = f64::NAN,
         1 => logits[0] = f64::NAN,
         2 => logits[2] = f64::INFINITY,
         3 => logits.fill(f64::NEG_INFINITY),
         4 => logits.fill(f64::NAN),
         _ => {}
-    })
+    });
+    // A GPU's arithmetic gives the first of these NaNs.
+    let no_ids_to_spare = each_in(&[DType::F32], [u64::MAX >> 1, u64::MAX], |case, bits| {
+        let logits = push(case, [1, 8, 8], false, 0);
+        case.row_mut(logits, 0).fill(f64::from_bits(bits));
+    });
+    [here_and_there, no_ids_to_spare].concat()
 }
 
 /// The banned ids weigh nothing, about as much as the others, or more than `exp` could hold.
