@@ -113,19 +113,23 @@ impl LineEncoder {
     }
 
     fn check_tag(&self, source: &[u32], file: &str, line: u64) {
-        if self.tag_ids.is_empty() || source.first().is_none_or(|first| self.tag_ids.contains(first)) {
-            return;
+        if let Some(problem) = missing_tag(&self.vocabulary, &self.tag_ids, source) {
+            warn_at_first(&self.untagged_lines, || format!("{file} line {line} {problem}"));
         }
-        warn_at_first(&self.untagged_lines, || {
-            let tags = Vec::from_iter(self.tag_ids.iter().take(TAGS_NAMED).map(|&id| self.vocabulary.decode(&[id])));
-            let more = if self.tag_ids.len() > TAGS_NAMED { " ..." } else { "" };
-            format!(
-                "{file} line {line} starts with none of the model's tags, as every source in its training did; start \
-                 it with one of: {}{more}",
-                tags.join(" ")
-            )
-        });
     }
+}
+
+/// What is wrong with a `source` that starts with none of the `tag_ids`, unless there are none.
+pub fn missing_tag(vocabulary: &Vocabulary, tag_ids: &[u32], source: &[u32]) -> Option<String> {
+    if tag_ids.is_empty() || source.first().is_none_or(|first| tag_ids.contains(first)) {
+        return None;
+    }
+    let tags = Vec::from_iter(tag_ids.iter().take(TAGS_NAMED).map(|&id| vocabulary.decode(&[id])));
+    let more = if tag_ids.len() > TAGS_NAMED { " ..." } else { "" };
+    Some(format!(
+        "starts with none of the model's tags, as every source in its training did; start it with one of: {}{more}",
+        tags.join(" ")
+    ))
 }
 
 fn warn_at_first(count: &Cell<u32>, message: impl FnOnce() -> String) {

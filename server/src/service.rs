@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use lockstep_engine::description::Description;
+use lockstep_engine::line_encoder::missing_tag;
 use lockstep_engine::paragraph::Paragraph;
 use lockstep_spec::setting::{BEAM_SIZE, SOURCE_LANG, TARGET_LANG};
 use lockstep_spec::{Languages, SourceOptions, TranslatorOptions};
@@ -105,7 +106,10 @@ impl Service {
                 .encode_in(&languages, text, "`q`", line)
                 .map_err(Refusal::bad_request)?
             {
-                ids if ids.len() <= self.options.max_length => Ok(ids),
+                ids if ids.len() <= self.options.max_length => {
+                    let problem = missing_tag(vocabulary, &self.description.notes.source_tag_ids, &ids);
+                    problem.map_or(Ok(ids), |problem| Err(Refusal::bad_request(format!("`q` {problem}"))))
+                }
                 ids => Err(Refusal::bad_request(format!(
                     "the sentence {:?}... has {} tokens, and the limit is {}; cut it into shorter ones",
                     String::from_iter(text.chars().take(40)),

@@ -72,6 +72,7 @@ impl Inputs {
             (!self.corpora.is_empty())
                 .then(|| serde_json::json!([self.sides.columns, self.sides.languages]).to_string()),
         );
+        facts.extend(self.sides.columns_by_file.iter().take(self.corpora.len()).map(|columns| format!("{columns:?}")));
         facts.extend(self.skip_bad_lines.then(|| "bad lines skipped".into()));
         facts.extend((self.cleaning != Cleaning::Off).then(|| "cleaned".into()));
         facts.extend(self.mixing_temperature.map(|temperature| format!("temperature {temperature}")));

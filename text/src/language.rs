@@ -47,8 +47,19 @@ impl LanguageTag {
 
     /// `en` goes with `en-US`, but `en-GB` does not.
     pub fn is_compatible(&self, other: &Self) -> bool {
-        let agree = |own: &Option<String>, other: &Option<String>| own.is_none() || other.is_none() || own == other;
-        self.language == other.language && agree(&self.script, &other.script) && agree(&self.region, &other.region)
+        let agree = |own: Option<&str>, other: Option<&str>| own.is_none() || other.is_none() || own == other;
+        self.language == other.language
+            && agree(self.script(), other.script())
+            && agree(self.region.as_deref(), other.region.as_deref())
+    }
+
+    /// Translation memories tell Simplified from Traditional Chinese by region, and models by script.
+    fn script(&self) -> Option<&str> {
+        self.script.as_deref().or(match (self.language.as_str(), self.region.as_deref()) {
+            ("zh", Some("cn" | "sg")) => Some("hans"),
+            ("zh", Some("tw" | "hk" | "mo")) => Some("hant"),
+            _ => None,
+        })
     }
 
     /// Without script and region.

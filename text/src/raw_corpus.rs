@@ -75,8 +75,8 @@ impl RawCorpus {
             sizes.push(name_and_lines(&sources.inputs[sources.inputs.len() - 1..]));
         }
         let mut layouts = Vec::new();
-        for path in &inputs.corpora {
-            let mut records = Records::open(path, &inputs.sides)?;
+        for (index, path) in inputs.corpora.iter().enumerate() {
+            let mut records = Records::open(path, &inputs.sides.of_file(index))?;
             layouts.extend(records.layout.take());
             read_records(records, inputs.skips(), [&mut sources, &mut targets])?;
             sizes.push(name_and_lines(&sources.inputs[sources.inputs.len() - 1..]));

@@ -54,10 +54,21 @@ pub struct TestTexts {
 
 impl TestTexts {
     /// Each file is lines of text, or WMT's SGML, XML or JSON Lines. `-` is standard input.
+    /// Where columns are chosen, references may be a table too.
     pub fn read(files: &[(Role, &Path)], choice: &SideChoice) -> Result<Self, Error> {
         check_inputs(files.iter().map(|&(_, path)| path))?;
         let mut all = Self::default();
-        files.iter().try_for_each(|&(role, path)| all.add(role, path, choice))?;
+        let has_json = files.iter().any(|&(_, path)| Format::of(path) == Some(Format::JsonLines));
+        for &(role, path) in files {
+            let may_be_table = role == Role::Reference && choice.columns.is_some();
+            match Format::of(path) {
+                // Beside JSON Lines, the columns are that file's, and a `.txt` is just lines.
+                Some(format @ (Format::Csv | Format::Tsv)) if may_be_table && (format == Format::Csv || !has_json) => {
+                    all.add_records(Records::open(path, choice)?, false)?;
+                }
+                _ => all.add(role, path, choice)?,
+            }
+        }
         all.aligned()
     }
 

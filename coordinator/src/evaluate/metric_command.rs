@@ -1,14 +1,16 @@
 //! An outside program, such as COMET, that scores translations.
 
+use std::env;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use lockstep_protocol::Timeout;
 use lockstep_spec::setting::METRIC_COMMAND;
+use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::TestSet;
@@ -35,6 +37,9 @@ struct Running {
 
 impl MetricCommand {
     pub fn new(program: PathBuf, timeout: Timeout) -> Self {
+        if let Some(advice) = advice_on(&program) {
+            tracing::warn!("{METRIC_COMMAND} {} cannot be started; {advice}", program.display());
+        }
         Self { program, time_limit: timeout.duration().max(LEAST_TIME_LIMIT) }
     }
 
@@ -47,7 +52,11 @@ impl MetricCommand {
     ) -> Result<Option<f64>, Error> {
         let started = Instant::now();
         let outcome = match self.start(set, translations) {
-            Err(cause) => Err(format!("could not be started ({cause}); give one program's path, with no arguments")),
+            Err(cause) => {
+                let advice =
+                    advice_on(&self.program).unwrap_or("check a script's `#!` line, which must not end in CRLF");
+                Err(format!("could not be started ({cause}); {advice}"))
+            }
             Ok(mut running) => loop {
                 match running.child.try_wait() {
                     Ok(Some(status)) => break running.result(status),
@@ -103,6 +112,19 @@ impl Drop for Running {
             _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
             drop(self.child.wait());
         }
+    }
+}
+
+/// What to do, if `program` names nothing that could be started.
+fn advice_on(program: &Path) -> Option<&'static str> {
+    let is_searched_for = program.components().count() == 1;
+    let folders =
+        if is_searched_for { env::split_paths(&env::var_os("PATH")?).collect() } else { vec![PathBuf::new()] };
+    match Vec::from_iter(folders.iter().map(|folder| folder.join(program)).filter(|file| file.is_file())) {
+        files if files.iter().any(|file| access(file, Access::EXEC_OK).is_ok()) => None,
+        files if !files.is_empty() => Some("make it executable, with `chmod +x`"),
+        _ if program.is_file() => Some("put `./` before a program in this folder"),
+        _ => Some("give one program's path, with no arguments"),
     }
 }
 

@@ -121,7 +121,7 @@ impl TestSetFiles {
             let name = names.remove(0);
             sets.push(TestSet::new(
                 &name,
-                self.texts_of(&name, PairFiles::Sides([source, reference]))?,
+                self.texts_of(&name, PairFiles::Sides([source, reference]), &self.sides)?,
                 None,
                 tokenizer,
             ));
@@ -139,15 +139,18 @@ impl TestSetFiles {
         }
         self.check_counts()?;
         let names = self.all_names()?.into_iter().skip(usize::from(self.held_out.is_some()));
+        let others = std::iter::repeat_n(self.sides.clone(), self.sources.len() + self.tsv.len());
+        let sides = others.chain((0..).map(|index| self.sides.of_file(index)));
         let texts =
-            names.zip(self.given()).map(|(name, files)| self.texts_of(&name, files)).collect::<Result<_, _>>()?;
+            names.zip(self.given()).zip(sides).map(|((name, files), sides)| self.texts_of(&name, files, &sides));
+        let texts = texts.collect::<Result<_, _>>()?;
         Ok(self.texts.get_or_init(|| texts))
     }
 
     /// The sources, and then each of the references.
-    fn texts_of(&self, name: &str, files: PairFiles<'_>) -> Result<Vec<Text>, Error> {
+    fn texts_of(&self, name: &str, files: PairFiles<'_>, sides: &SideChoice) -> Result<Vec<Text>, Error> {
         let extra = self.extra_references.iter().filter(|(set, _)| set == name).map(|(_, path)| path.as_path());
-        let TestTexts { texts, warnings } = TestTexts::of_pairs(files, &Vec::from_iter(extra), &self.sides)?;
+        let TestTexts { texts, warnings } = TestTexts::of_pairs(files, &Vec::from_iter(extra), sides)?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         match texts.iter().position(|text| text.lines.iter().all(|line| line.trim().is_empty())) {
             Some(0) => refuse!("{} has no sentences to translate", texts[0].name),

@@ -34,7 +34,7 @@ impl LanguageFlags {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Languages")]
 pub struct ColumnFlags {
-    /// The source's and the target's column of a corpus: names, languages, dotted paths or numbers from 1
+    /// The source's and the target's column of a corpus: names, languages, dotted paths or numbers from 1. Give one pair, or one for each --corpus and then each --bleu-corpus file
     #[arg(long, value_name = "COLUMN", num_args = 1..)]
     pub columns: Vec<String>,
 }
@@ -45,6 +45,9 @@ impl ColumnFlags {
     }
 
     pub fn sides_in(&self, languages: [Option<String>; 2]) -> SideChoice {
-        SideChoice { columns: self.columns.clone().try_into().ok(), languages }
+        match self.columns.as_chunks().0 {
+            [for_all] => SideChoice { columns: Some(for_all.clone()), languages, ..SideChoice::default() },
+            by_file => SideChoice { columns: None, languages, columns_by_file: by_file.to_vec() },
+        }
     }
 }

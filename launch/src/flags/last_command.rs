@@ -31,6 +31,8 @@ const CORPUS_READING: [&str; 8] = [
     "skip_bad_lines",
     "clean",
 ];
+/// Nor do these, where they pick the sides of `--corpus`.
+const CORPUS_SIDES: [&str; 3] = ["columns", "source_lang", "target_lang"];
 /// Every resume takes these, since they give the run its length, which no checkpoint holds.
 const LENGTH: [&str; 3] = ["train_steps", "train_epochs", "auto"];
 /// These describe one job, and not the run.
@@ -85,8 +87,16 @@ fn check_same_reading(command: &Command, given: &ArgMatches, last: &Table) -> Re
     for flag in flags_of_train(command) {
         let id = flag.get_id().as_str();
         let name = flag.get_long().unwrap_or_default();
-        if CORPUS_READING.contains(&id) && is_given(given, id) && value_of(flag, given).as_ref() != last.get(name) {
+        if !is_given(given, id) || value_of(flag, given).as_ref() == last.get(name) {
+            continue;
+        }
+        if CORPUS_READING.contains(&id) {
             refuse!("a resume keeps the corpus as it was read; leave out --{name}, or choose another --model-dir");
+        }
+        if CORPUS_SIDES.contains(&id) && last.contains_key("corpus") {
+            refuse!(
+                "a resume keeps the corpus's sides; leave out --{name}, or name the corpus again if they stay the same"
+            );
         }
     }
     Ok(())

@@ -153,7 +153,7 @@ fn fixed_default(flag: &Arg) -> Option<String> {
 pub fn parse(is_launched: bool) -> Result<(Command, Vec<SharedSetting>, Guard), Failure> {
     let command = command();
     let (arguments, mut unset) = model_garden::translated(&command, std::env::args_os().map(with_dashes).collect())?;
-    repeated::warn_of_dropped_paths(&command, &arguments);
+    repeated::warn_of_dropped_values(&command, &arguments);
     let configs = config_file::named_in(&arguments);
     let arguments = config_file::with_configs(&command, arguments, &mut unset)?;
     let (arguments, repeats) = last_command::with_last_command(&command, arguments, unset, is_launched)?;
@@ -172,8 +172,11 @@ pub fn parse(is_launched: bool) -> Result<(Command, Vec<SharedSetting>, Guard), 
 fn check_columns(matches: &ArgMatches) -> Result<(), Failure> {
     let Some((command, given)) = matches.subcommand() else { return Ok(()) };
     let Ok(Some(columns)) = given.try_get_many::<String>("columns") else { return Ok(()) };
-    if columns.len() != 2 {
-        refuse!("--columns takes the source's and the target's, but has {}", counted(columns.len(), "value"));
+    let count = |id| given.try_get_raw(id).ok().flatten().map_or(0, Iterator::count);
+    let files = count("corpus") + count("bleu_corpus");
+    if columns.len() != 2 && columns.len() != 2 * files {
+        let or_each = if files > 1 { format!(", once or for each of the {files} files") } else { String::new() };
+        refuse!("--columns takes the source's and the target's{or_each}, but has {}", counted(columns.len(), "value"));
     }
     let has = |id: &&str| given.try_contains_id(id).is_ok_and(|is_given| is_given);
     if ["source", "tsv"].iter().any(has) && !["corpus", "bleu_corpus"].iter().any(has) {

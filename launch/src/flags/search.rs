@@ -157,7 +157,9 @@ impl DecodeFlags {
 }
 
 impl TestFileFlags {
-    pub fn files(&self, sides: SideChoice) -> TestSetFiles {
+    pub fn files(&self, mut sides: SideChoice) -> TestSetFiles {
+        // The training corpus's come first.
+        sides.columns_by_file.drain(..sides.columns_by_file.len().saturating_sub(self.bleu_corpus.len()));
         TestSetFiles {
             sources: self.bleu_source.clone(),
             references: self.bleu_ref.clone(),

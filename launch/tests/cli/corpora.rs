@@ -37,6 +37,32 @@ fn a_corpus_of_records_trains_scores_and_tests_as_plain_files_do() {
 }
 
 #[test]
+fn each_file_may_have_columns_of_its_own_which_a_resume_keeps() {
+    let sandbox = Sandbox::new();
+    let rows = [["A dog", "Ein Hund", "Un chien"], ["A cat", "Eine Katze", "Un chat"]];
+    sandbox.write_lines("all.csv", [["en", "de", "fr"]].iter().chain(&rows).map(|row| row.join(",")));
+    sandbox.write_lines("de.tsv", rows.map(|[en, de, _]| format!("{en}\t{de}")));
+    sandbox.write_lines("fr.tsv", rows.map(|[en, _, fr]| format!("{en}\t{fr}")));
+    let flags = format!("--tags <2de> <2fr> --bleu-tags <2fr> {SMALL} --train-steps 2 --extra-decode-length 1");
+    sandbox.train_on("plain", &format!("--tsv de.tsv fr.tsv --bleu-tsv fr.tsv {flags}")).succeeds();
+    let flags = format!("--corpus all.csv all.csv --bleu-corpus all.csv {flags}");
+    sandbox.train_on("run", &format!("{flags} --columns en de en fr")).is_refused(&["each of the 3 files"]);
+    sandbox.train_on("run", &format!("{flags} --columns en de en fr 1 3")).succeeds();
+    sandbox.assert_same_state("plain", "run");
+    assert_eq!(sandbox.events("run").last().unwrap()["settings"], sandbox.events("plain").last().unwrap()["settings"]);
+    for changed in ["--columns en fr", "--target-lang fr"] {
+        sandbox.run(&format!("train --model-dir run {changed}")).is_refused(&["keeps the corpus's sides"]);
+    }
+    sandbox.run("train --model-dir run --train-steps 3").ends(0, &["from step 2"]);
+
+    let twice = sandbox.run(&format!("prepare --corpus all.csv {LANGUAGES} --target-lang fr {SMALL} --output store"));
+    twice.ends(0, &["de is ignored in favour of fr"]);
+    sandbox.write_lines("french", rows.map(|row| row[2]));
+    let scored = sandbox.run("bleu --translation french --reference all.csv --columns en fr --json");
+    assert_eq!(column(&scored.objects(), "chrf"), [100.0]);
+}
+
+#[test]
 fn a_bad_record_is_refused_or_dropped_and_counted() {
     let sandbox = Sandbox::new();
     sandbox.write("a.tsv", "One\tEins\nTwo\nThree\tDrei\n");

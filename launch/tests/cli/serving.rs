@@ -143,6 +143,17 @@ fn a_multilingual_model_offers_its_languages() {
 }
 
 #[test]
+fn a_model_that_needs_a_tag_refuses_text_without_one() {
+    let sandbox = Sandbox::new();
+    sandbox.train_on("run", "--source en --target de --tags <2de> --vocab-size 300 --train-steps 1").succeeds();
+    let (_server, client) = serve(&sandbox, "--model run --max-decode-length 2");
+    let post = |text: &str| client.post(json!({"q": text, "source": "en", "target": "de"}));
+    assert_eq!(post("<2de> A dog runs. It is fast.\n\nYes.").0, 200);
+    let (status, answer) = post("A dog runs.");
+    assert!(status == 400 && answer["error"].as_str().unwrap().contains("<2de>"), "{answer}");
+}
+
+#[test]
 fn what_is_not_supported_or_over_a_limit_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.write("keys", "\u{feff}first\r\n\r\n# team\r\nsecond\r\n");

@@ -45,7 +45,7 @@ fn test_lines(files: PairFiles<'_>) -> Option<Vec<Vec<String>>> {
 #[test]
 fn records() {
     let folder = tempdir().unwrap();
-    let choice = SideChoice { columns: None, languages: ["en", "de"].map(|language| Some(language.into())) };
+    let choice = SideChoice { languages: ["en", "de"].map(|language| Some(language.into())), ..SideChoice::default() };
     for name in ["office.csv", "python.tsv", "hub.jsonl", "hub.parquet", "toolkit.tmx", "toolkit.xlf", "toolkit-2.xlf"]
     {
         // A page of Parquet may ask for up to 128 MiB.

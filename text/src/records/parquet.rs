@@ -59,6 +59,11 @@ impl Parquet {
             |column: &ColumnDescriptor| column.physical_type() == Type::BYTE_ARRAY && column.max_rep_level() == 0;
         let names = columns.iter().map(|column| if is_text(column) { column.path().string() } else { String::new() });
         let names = Vec::from_iter(names);
+        if names.iter().filter(|name| !name.is_empty()).count() < 2 && columns.iter().any(|it| it.max_rep_level() > 0) {
+            return Err(Error::BadFile(format!(
+                "{name} has its text in lists or maps, which are not read; write it with a column for each language"
+            )));
+        }
         // Hugging Face sorts the languages of a `translation` by name.
         let is_ordered = !names.iter().any(|name| name.contains('.'));
         let indices =

@@ -25,6 +25,8 @@ pub struct SideChoice {
     /// Names, language tags, dotted paths or numbers from 1. They win over the languages.
     pub columns: Option<[String; 2]>,
     pub languages: [Option<String>; 2],
+    /// In place of `columns`, those of each of several files. See [`Self::of_file`].
+    pub columns_by_file: Vec<[String; 2]>,
 }
 
 /// What a text is to a test set.
@@ -157,6 +159,12 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// Whether the user has named one of these fields.
+    pub fn has_asked(&self, choice: &SideChoice) -> bool {
+        let asked = choice.columns.clone().map_or(choice.languages.clone(), |columns| columns.map(Some));
+        asked.iter().flatten().any(|asked| asked.parse::<usize>().is_err() && self.column(asked).is_some())
+    }
+
     /// The fields that show these names to be a header, if any do.
     pub fn header_cells(&self, choice: &SideChoice, is_first_row: bool) -> Vec<usize> {
         let asked = choice.columns.iter().flatten().chain(choice.languages.iter().flatten());
@@ -195,10 +203,12 @@ impl<'a> Fields<'a> {
             candidates = self.indices().filter(|&index| !self.is_numbering(index)).collect();
         }
 
-        let find = |side: usize| {
-            let in_language = languages[side].as_ref().and_then(|language| self.in_language(language));
-            in_language.or_else(|| self.with_role([Role::Source, Role::Reference][side]))
-        };
+        let in_language = languages.each_ref().map(|language| self.in_language(language.as_ref()?));
+        // Only the user can tell Indonesian from the records' numbers.
+        if in_language.iter().flatten().any(|&index| self.is_numbering(index)) {
+            return None;
+        }
+        let find = |side: usize| in_language[side].or_else(|| self.with_role([Role::Source, Role::Reference][side]));
         let other_than = |found: usize| only(candidates.iter().copied().filter(|&index| index != found));
         let sides = match (find(0), find(1), &candidates[..]) {
             (Some(source), Some(target), _) => [source, target],
@@ -269,6 +279,10 @@ impl<'a> Fields<'a> {
 }
 
 impl SideChoice {
+    pub fn of_file(&self, index: usize) -> Self {
+        Self { columns: self.columns_by_file.get(index).or(self.columns.as_ref()).cloned(), ..self.clone() }
+    }
+
     /// For a format that tells its sides only by their languages.
     pub(super) fn asked_languages(&self) -> [Option<String>; 2] {
         let is_language = |column: &String| Meaning::of(column).role.is_none() && LanguageTag::parse(column).is_some();

@@ -25,6 +25,8 @@ pub(super) struct Table {
     sides: Option<Sides>,
     width: usize,
     titles: usize,
+    /// The rows above the header [look like data](follows_data), and so are counted as they are left out.
+    counts_titles: bool,
     language_columns: [Option<usize>; 2],
     languages: LanguageFilter,
 }
@@ -47,10 +49,11 @@ impl Table {
         let sides = (!head.rows.is_empty()).then(|| head.sides(lines.name(), choice)).transpose()?;
         let Head { dialect, mut rows, header, width } = head;
         let titles = header.unwrap_or(0);
+        let counts_titles = follows_data(&rows, titles);
         let header = header.map(|index| rows.swap_remove(index));
         let language_columns = language_fields(&header.as_ref().map(names_in).unwrap_or_default());
         let languages = LanguageFilter::new(lines.name(), choice);
-        Ok(Self { lines, dialect, header, sides, width, titles, language_columns, languages })
+        Ok(Self { lines, dialect, header, sides, width, titles, counts_titles, language_columns, languages })
     }
 
     /// A header may come again where files were joined.
@@ -74,6 +77,9 @@ impl Reader for Table {
         let Row { line, mut cells } = loop {
             match self.dialect.take(&mut self.lines)? {
                 Some(row) if self.is_data(&row) => break row,
+                Some(row) if self.counts_titles && self.header.as_ref().is_some_and(|it| row.line < it.line) => {
+                    return Ok(Some(Record::untranslated(row.line)));
+                }
                 Some(_) => {}
                 None => return self.languages.finish().map(|()| None),
             }
@@ -144,11 +150,22 @@ fn is_header(rows: &[Row], index: usize, choice: &SideChoice) -> bool {
         return false;
     }
     let names = names_in(&rows[index]);
-    let cells = Fields::new(&names).header_cells(choice, index == 0);
+    let fields = Fields::new(&names);
+    if follows_data(rows, index) && !fields.has_asked(choice) {
+        return false;
+    }
+    let cells = fields.header_cells(choice, index == 0);
     // Some corpora name their languages in every row.
     let neighbours = [index.checked_sub(1), Some(index + 1)].into_iter().filter_map(|index| rows.get(index?));
     let is_alike = |row: &Row| cells.iter().all(|&cell| row.cells.get(cell) == rows[index].cells.get(cell));
     !cells.is_empty() && !neighbours.into_iter().any(is_alike)
+}
+
+/// Whether several rows lead up to this one, all as full as it and with no gap. A glossary may well hold `it,es`.
+fn follows_data(rows: &[Row], index: usize) -> bool {
+    let filled = |row: &Row| row.cells.iter().filter(|cell| !trim(cell).is_empty()).count();
+    index > 1
+        && rows[..=index].windows(2).all(|two| two[0].line + 1 == two[1].line && filled(&two[0]) == filled(&two[1]))
 }
 
 fn names_in(row: &Row) -> Vec<String> {

@@ -15,7 +15,7 @@ fn choice(words: &str) -> SideChoice {
         |words: &str| [0, 1].map(|at| words.split(' ').nth(at).filter(|word| !word.is_empty()).map(String::from));
     match words.strip_prefix('=') {
         Some(columns) => SideChoice { columns: Some(both(columns).map(Option::unwrap)), ..SideChoice::default() },
-        None => SideChoice { languages: both(words), columns: None },
+        None => SideChoice { languages: both(words), ..SideChoice::default() },
     }
 }
 
@@ -93,6 +93,24 @@ fn a_table_may_have_a_title_a_header_empty_rows_and_other_columns() {
     assert_refused(read("a.tsv", "7\tYes\t8\tJa", ""), &["`1: 7`, `2: Yes`"]);
     assert_refused(read("a.csv", "en,de\nYes, please,Ja\n", ""), &["line 2", "has 2 columns, but this row has 3"]);
     assert_refused(read("a.xlsx", "", ""), &["a.xlsx", "as CSV"]);
+}
+
+#[test]
+fn a_glossarys_row_is_no_header_unless_it_was_asked_for() {
+    let glossary = "I,ich\nyou,du\nit,es\nEnglish,Deutsch\nYes,Ja";
+    for words in ["", "=1 2"] {
+        assert_eq!(read("a.csv", glossary, words).unwrap().len(), 5);
+    }
+    assert_eq!(read("a.csv", glossary, "en de").unwrap(), [["", ""], ["", ""], ["", ""], PAIRS[1]]);
+    assert_refused(read("a.csv", "id,en,de\n1,Yes,Ja", "en id"), &["`id`, `en`, `de`"]);
+    assert_eq!(read("a.csv", "id,en,de\nYa,Yes,Ja", "=en id").unwrap(), [["Yes", "Ya"]]);
+}
+
+#[test]
+fn a_region_tells_the_script_of_chinese() {
+    let memory = tmx("en", &[&[("en", "Dragon"), ("zh-TW", "龍")], &[("en", "Dragon"), ("zh-CN", "龙")]]);
+    assert_eq!(read("a.tmx", &memory, "en zho_Hans").unwrap(), [["", ""], ["Dragon", "龙"]]);
+    assert_eq!(read("a.tmx", &memory, "en zh-Hant").unwrap(), [["Dragon", "龍"], ["", ""]]);
 }
 
 #[test]

@@ -68,6 +68,21 @@ fn an_outside_metric_chooses_the_best_and_its_failure_does_no_harm() {
 }
 
 #[test]
+fn a_metric_that_cannot_start_is_named_with_its_remedy_before_the_first_step() {
+    let sandbox = with_test_set(3);
+    write_program(&sandbox, "metric", "echo 1");
+    sandbox.write("plain", "echo 1");
+    for (run, (program, remedy)) in
+        [("metric", "put `./`"), ("./plain", "chmod +x"), ("./none", "path")].iter().enumerate()
+    {
+        let trained =
+            sandbox.train(&format!("run{run}"), &format!("{TEST_SET} --metric-command {program} --train-steps 1"));
+        let (before, _) = trained.succeeds().log.split_once("training in").unwrap();
+        assert!(before.contains(remedy), "{}", trained.log);
+    }
+}
+
+#[test]
 fn the_mean_over_the_sets_can_choose_the_best() {
     for (flag, best) in [("", 1.0), ("--best-by-mean", 2.0)] {
         let sandbox = with_test_set(3);
