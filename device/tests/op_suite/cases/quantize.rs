@@ -120,7 +120,7 @@ pub fn integer_matmuls() -> Vec<Case> {
 
 /// On both sides of the ceiling, and on it.
 pub fn ceilings() -> Vec<Case> {
-    each([[9, 7, 19]], |case, [rows, depth, width]| {
+    each([[9, 7, 19], [9, 7, 32]], |case, [rows, depth, width]| {
         let rows = case.rows(rows);
         let (input, weight) = (case.random(case.dtype, rows.by(depth), 8.0), case.parameter(&[width, depth], 1.0));
         let matmul = case.graph.linear(input, weight, None);
