@@ -68,8 +68,9 @@ pub fn on_embed() -> Vec<Case> {
 }
 
 pub fn on_linear() -> Vec<Case> {
-    let matmul = |backward| every_epilogue(move |case| push_linear(case, [29, 5, 75], backward).output);
-    [matmul(false), matmul(true)].concat()
+    let matmul = |width, backward| every_epilogue(move |case| push_linear(case, [29, 5, width], backward).output);
+    // On the CPU, tiles store rows of whole lines for themselves.
+    [matmul(75, false), matmul(75, true), matmul(80, false)].concat()
 }
 
 fn activation(case: &mut Case, [rows, width]: [usize; 2]) -> ValueId {
