@@ -171,16 +171,16 @@ unsafe fn tile_column<V: Vector, const VECTORS: usize>(m: &mut Multiply<'_>, col
         // SAFETY: the tile lies within the sums.
         unsafe {
             match rows {
-                1 => tile::<V, 1, VECTORS>(m, [row, column], strides),
-                2 => tile::<V, 2, VECTORS>(m, [row, column], strides),
-                3 => tile::<V, 3, VECTORS>(m, [row, column], strides),
-                4 => tile::<V, 4, VECTORS>(m, [row, column], strides),
-                5 => tile::<V, 5, VECTORS>(m, [row, column], strides),
+                1 => tile::<V, 1, VECTORS, false>(m, [row, column], strides),
+                2 => tile::<V, 2, VECTORS, false>(m, [row, column], strides),
+                3 => tile::<V, 3, VECTORS, false>(m, [row, column], strides),
+                4 => tile::<V, 4, VECTORS, false>(m, [row, column], strides),
+                5 => tile::<V, 5, VECTORS, false>(m, [row, column], strides),
                 // With constant strides, the common case spends next to no instructions on addresses.
                 _ if VECTORS > 1 && right_stride == width && depth_stride == 1 => {
-                    tile::<V, TILE_ROWS, VECTORS>(m, [row, column], [row_stride, 1, width]);
+                    tile::<V, TILE_ROWS, VECTORS, true>(m, [row, column], [row_stride, 1, width]);
                 }
-                _ => tile::<V, TILE_ROWS, VECTORS>(m, [row, column], strides),
+                _ => tile::<V, TILE_ROWS, VECTORS, false>(m, [row, column], strides),
             }
         }
         row += rows;
@@ -189,7 +189,7 @@ unsafe fn tile_column<V: Vector, const VECTORS: usize>(m: &mut Multiply<'_>, col
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "closures and iterators would not get the caller's instructions")]
-unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const HAS_CONSTANT_STRIDES: bool>(
     m: &mut Multiply<'_>,
     [row, column]: [usize; 2],
     [row_stride, depth_stride, right_stride]: [usize; 3],
@@ -231,6 +231,17 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 right = right.wrapping_add($count * right_stride);
             };
         }
+        // With strides in registers, the addresses of two steps at once make the compiler spill sums.
+        macro_rules! two_steps {
+            () => {
+                if HAS_CONSTANT_STRIDES {
+                    steps!(2);
+                } else {
+                    steps!(1);
+                    steps!(1);
+                }
+            };
+        }
         // A prefetch at every step would crowd out the operands' own loads.
         let mut wanted = m.prefetches.lines().min(depth / 2);
         let rest = depth - 2 * wanted;
@@ -239,7 +250,7 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
             for _ in 0..lines {
                 prefetch(line);
                 line = line.wrapping_add(stride);
-                steps!(2);
+                two_steps!();
             }
             wanted -= lines;
         }
@@ -247,7 +258,7 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
             steps!(1);
         }
         for _ in 0..rest / 2 {
-            steps!(2);
+            two_steps!();
         }
         if V::IS_INTEGER
             && let Some(dequantization) = &m.dequantization
