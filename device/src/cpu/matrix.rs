@@ -133,14 +133,16 @@ impl<'a> Words<'a> {
     }
 
     #[inline]
-    pub fn rows_in(self, rows: Range<usize>) -> Self {
-        assert!(rows.start < rows.end && rows.end <= self.size[0]);
-        Self { start: self.start.wrapping_add(rows.start * self.strides[0]), size: [rows.len(), self.size[1]], ..self }
-    }
-
-    #[inline]
     pub fn transposed(self) -> Self {
         Self { strides: [self.strides[1], self.strides[0]], size: [self.size[1], self.size[0]], ..self }
+    }
+
+    /// Its words must lie side by side.
+    #[inline(always)]
+    pub fn row(self, row: usize) -> &'a [f32] {
+        assert!(row < self.size[0] && self.strides[1] == 1);
+        // SAFETY: the row lies within the size.
+        unsafe { std::slice::from_raw_parts(self.start.add(row * self.strides[0]), self.size[1]) }
     }
 
     /// The words of a row from `first` on, which must lie side by side.

@@ -34,13 +34,14 @@ use tile::TILE_ROWS;
 /// See [`Matmuls::add_lower_gram`].
 pub const GRAM_BAND: usize = WIDEST_PANEL;
 
-/// The columns of a left operand that are transposed at a time: whole tiles and whole lines.
+/// The rows of a transposed left operand that are packed at a time: whole tiles and whole lines.
 const TRANSPOSED_ROWS: usize = 48;
-/// Rows a power of two apart would compete for a few cache sets.
-const TRANSPOSED_STRIDE: usize = TRANSPOSED_K_BLOCK + LINE;
+/// Strips a multiple of 2 KiB apart would compete for a few cache sets.
+const STRIP_STRIDE: usize = TILE_ROWS * TRANSPOSED_K_BLOCK + LINE;
+const STRIPS_FLOATS: usize = TRANSPOSED_ROWS / TILE_ROWS * STRIP_STRIDE;
 
 /// The floats that a thread needs for any matmul: for partial sums or a packed right operand, and for the left one.
-pub const MATMUL_SCRATCH: usize = BLOCK_ROWS * (MOST_BLOCK_COLUMNS + LINE) + 2 * TRANSPOSED_ROWS * TRANSPOSED_STRIDE;
+pub const MATMUL_SCRATCH: usize = BLOCK_ROWS * (MOST_BLOCK_COLUMNS + LINE) + 2 * STRIPS_FLOATS;
 
 /// The matmuls of one operand type on one level.
 #[derive(Clone, Copy)]
@@ -152,7 +153,7 @@ impl Matmuls {
             let right = right.columns_in(block.column_range());
             let sums = scratch.take(TILE_ROWS * sums_stride(&block.column_range()));
             let mut gemm = BlockGemm::new(self, block, epilogue, sums);
-            let [transposed, spare] = [(); 2].map(|()| scratch.take(TRANSPOSED_ROWS * TRANSPOSED_STRIDE));
+            let [strips, spare] = [(); 2].map(|()| scratch.take(STRIPS_FLOATS));
             let panels = scratch.take(right.columns().div_ceil(panel_width) * panel_stride);
             // Each K block is added to the total by itself.
             for k_block in runs(left.rows(), TRANSPOSED_K_BLOCK * self.per_word()) {
@@ -162,13 +163,14 @@ impl Matmuls {
                 let left = left.rows_in(k_block);
                 let share = left.rows().div_ceil(TRANSPOSED_ROWS / TILE_ROWS);
                 for rows in runs(left.columns(), TRANSPOSED_ROWS) {
-                    let words =
-                        self.transposed_words(left.columns_in(rows.clone()), transposed, TRANSPOSED_STRIDE, spare);
+                    self.pack_strips(left.columns_in(rows.clone()), strips, spare);
                     let next_rows = rows.end..left.columns().min(rows.end + TRANSPOSED_ROWS);
                     for (index, strip) in runs(rows.len(), TILE_ROWS).enumerate() {
                         gemm.prefetches.push(&left, index * share..(index + 1) * share, next_rows.clone());
                         let in_block = rows.start + strip.start..rows.start + strip.end;
-                        gemm.strip(in_block, words.rows_in(strip), right, [true; 2]);
+                        let size = [strip.len(), self.words(left.rows())];
+                        let words = Words::new(&strips[index * STRIP_STRIDE..], size, [1, TILE_ROWS]);
+                        gemm.strip(in_block, words, right, [true; 2]);
                     }
                 }
             }

@@ -1,12 +1,12 @@
 //! Turns operands into words, in the order that tiles read them.
 //!
 //! A right operand is packed as *panels*, `[panel][depth in words][panel width]`, with zeros from its last column to
-//! the end of that line.
+//! the end of that line. A left operand that comes transposed is packed as *strips*, `[strip][depth in words][tile's rows]`.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use lockstep_graph::{DType, Layout};
 
-use super::{Matmuls, WIDEST_PANEL, Word};
+use super::{Matmuls, STRIP_STRIDE, TILE_ROWS, TRANSPOSED_ROWS, WIDEST_PANEL, Word};
 use crate::cpu::matrix::{Matrix, MatrixMut, Row, Words, runs};
 use crate::cpu::pool::{LINE, Scratch, Team};
 use crate::cpu::prefetch::prefetch_piece;
@@ -74,24 +74,16 @@ impl Matmuls {
         pack_down(self.level, matrix, self.word == Word::Bf16Pair, panels, panel_width, stride);
     }
 
-    /// Turns `[depth, rows]`, which is at most a panel wide, into rows of words that lie `stride` apart in `words`.
-    pub(super) fn transposed_words<'a>(
-        self,
-        matrix: Matrix<'_>,
-        words: &'a mut [f32],
-        stride: usize,
-        spare: &mut [f32],
-    ) -> Words<'a> {
-        let depth = self.words(matrix.rows());
-        let width = matrix.columns().next_multiple_of(LINE);
-        let columns = if self.word == Word::Bf16Pair {
-            self.pack_down(matrix, spare, width, 0);
-            Words::new(spare, [depth, width], [width, 1])
+    /// Packs `[depth, rows]`, a left operand's transpose, into `strips`. It has at most [`TRANSPOSED_ROWS`].
+    pub(super) fn pack_strips(self, matrix: Matrix<'_>, strips: &mut [f32], spare: &mut [f32]) {
+        let words = if self.word == Word::Bf16Pair {
+            self.pack_down(matrix, spare, TRANSPOSED_ROWS, 0);
+            let size = [self.words(matrix.rows()), matrix.columns().next_multiple_of(TILE_ROWS)];
+            Words::new(spare, size, [TRANSPOSED_ROWS, 1])
         } else {
-            self.as_words(matrix, LINE, spare, width)
+            self.as_words(matrix, TILE_ROWS, spare, TRANSPOSED_ROWS)
         };
-        transpose(self.level, columns, matrix.columns(), words, stride);
-        Words::new(words, [matrix.columns(), depth], [stride, 1])
+        copy_strips(self.level, words, strips);
     }
 
     /// Packs `[width, depth]` into one panel. `spare` has room for its rows as whole lines of words.
@@ -172,6 +164,16 @@ vectorized! {
         halves.iter_mut().zip(bytes).for_each(|(half, &byte)| *half = byte.into());
     }
 
+    fn copy_strips(words: Words<'_>, strips: &mut [f32]) {
+        let (_, [depth, _], _) = words.parts();
+        let strips = strips.as_chunks_mut::<STRIP_STRIDE>().0;
+        for step in 0..depth {
+            for (strip, piece) in strips.iter_mut().zip(words.row(step).as_chunks::<TILE_ROWS>().0) {
+                strip.as_chunks_mut().0[step] = *piece;
+            }
+        }
+    }
+
     fn widen_rows(matrix: Matrix<'_>, words: &mut [f32], stride: usize) {
         for row in 0..matrix.rows() {
             let lines = words[row * stride..][..matrix.columns().next_multiple_of(LINE)].as_chunks_mut().0;
@@ -186,6 +188,10 @@ vectorized! {
             let mut start = word * panel_width;
             while first < matrix.columns() {
                 let width = panel_width.min(matrix.columns() - first);
+                prefetch_piece(&matrix, row + PREFETCH_DISTANCE, first..first + width);
+                if paired {
+                    prefetch_piece(&matrix, row + PREFETCH_DISTANCE + 1, first..first + width);
+                }
                 let low = matrix.piece(row, first, width);
                 let lines = panels[start..][..width.next_multiple_of(LINE)].as_chunks_mut().0;
                 if paired {

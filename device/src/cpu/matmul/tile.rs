@@ -176,9 +176,12 @@ unsafe fn tile_column<V: Vector, const VECTORS: usize>(m: &mut Multiply<'_>, col
                 3 => tile::<V, 3, VECTORS, false>(m, [row, column], strides),
                 4 => tile::<V, 4, VECTORS, false>(m, [row, column], strides),
                 5 => tile::<V, 5, VECTORS, false>(m, [row, column], strides),
-                // With constant strides, the common case spends next to no instructions on addresses.
+                // With constant strides, the common cases spend next to no instructions on addresses.
                 _ if VECTORS > 1 && right_stride == width && depth_stride == 1 => {
                     tile::<V, TILE_ROWS, VECTORS, true>(m, [row, column], [row_stride, 1, width]);
+                }
+                _ if VECTORS > 1 && !V::IS_INTEGER && strides == [1, TILE_ROWS, width] => {
+                    tile::<V, TILE_ROWS, VECTORS, true>(m, [row, column], [1, TILE_ROWS, width]);
                 }
                 _ => tile::<V, TILE_ROWS, VECTORS, false>(m, [row, column], strides),
             }
