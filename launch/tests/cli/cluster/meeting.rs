@@ -31,7 +31,8 @@ struct Host {
 impl Host {
     fn start(sandbox: &Sandbox) -> Self {
         let running = sandbox.as_rank(0, 2).start_training("run", FLAGS);
-        let published = || notices(sandbox).into_iter().find(|path| path.extension().is_some());
+        // The file's draft has a longer extension, and may still be empty.
+        let published = || notices(sandbox).into_iter().find(|path| path.extension() == Some("json".as_ref()));
         wait_until(|| published().is_some());
         let notice = published().unwrap();
         Self { running, invitation: serde_json::from_slice(&fs::read(&notice).unwrap()).unwrap(), notice }
