@@ -295,7 +295,7 @@ fn samples_follow_the_models_distribution(backend: Backend) {
     weights.get_mut("decoder.norm.scale").unwrap().values.iter_mut().for_each(|scale| *scale *= 0.4);
     let mut scorer = ScoringRunner::new(spec, SCORING, &backend).unwrap();
     scorer.load_weights(&weights).unwrap();
-    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 2500 };
+    let count = if matches!(backend, Backend::Cpu(_)) { 20_000 } else { 5000 };
     for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (2.0, 6, 1.0), (1.5, 20, 0.7)] {
         let sampling = Sampling { temperature, top_k, top_p, seed: 5 };
         let request = SearchRequest {
