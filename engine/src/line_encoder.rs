@@ -113,23 +113,26 @@ impl LineEncoder {
     }
 
     fn check_tag(&self, source: &[u32], file: &str, line: u64) {
-        if let Some(problem) = missing_tag(&self.vocabulary, &self.tag_ids, source) {
-            warn_at_first(&self.untagged_lines, || format!("{file} line {line} {problem}"));
+        if lacks_tag(&self.tag_ids, source) {
+            let problem = || missing_tag_problem(&self.vocabulary, &self.tag_ids);
+            warn_at_first(&self.untagged_lines, || format!("{file} line {line} {}", problem()));
         }
     }
 }
 
-/// What is wrong with a `source` that starts with none of the `tag_ids`, unless there are none.
-pub fn missing_tag(vocabulary: &Vocabulary, tag_ids: &[u32], source: &[u32]) -> Option<String> {
-    if tag_ids.is_empty() || source.first().is_none_or(|first| tag_ids.contains(first)) {
-        return None;
-    }
+/// Whether `source` starts with none of the `tag_ids`, unless there are none.
+pub fn lacks_tag(tag_ids: &[u32], source: &[u32]) -> bool {
+    !tag_ids.is_empty() && source.first().is_some_and(|first| !tag_ids.contains(first))
+}
+
+/// Ends a message that starts with the source's name.
+pub fn missing_tag_problem(vocabulary: &Vocabulary, tag_ids: &[u32]) -> String {
     let tags = Vec::from_iter(tag_ids.iter().take(TAGS_NAMED).map(|&id| vocabulary.decode(&[id])));
     let more = if tag_ids.len() > TAGS_NAMED { " ..." } else { "" };
-    Some(format!(
+    format!(
         "starts with none of the model's tags, as every source in its training did; start it with one of: {}{more}",
         tags.join(" ")
-    ))
+    )
 }
 
 fn warn_at_first(count: &Cell<u32>, message: impl FnOnce() -> String) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use lockstep_engine::description::Description;
-use lockstep_engine::line_encoder::missing_tag;
+use lockstep_engine::line_encoder::{lacks_tag, missing_tag_problem};
 use lockstep_engine::paragraph::Paragraph;
 use lockstep_spec::setting::{BEAM_SIZE, SOURCE_LANG, TARGET_LANG};
 use lockstep_spec::{Languages, SourceOptions, TranslatorOptions};
@@ -87,6 +87,7 @@ impl Service {
 
     fn encode(&self, request: TranslationRequest) -> Result<Encoded, Refusal> {
         let vocabulary = &self.description.vocabulary;
+        let tag_ids = &self.description.notes.source_tag_ids;
         let languages = self.offer.choose(&request.source, &request.target)?;
         let own = SourceOptions { language_id: vocabulary.target_language_id_in(&languages), ..self.search(&request)? };
         let segmenter = self.description.segmenter(Some(&request.source));
@@ -106,16 +107,16 @@ impl Service {
                 .encode_in(&languages, text, "`q`", line)
                 .map_err(Refusal::bad_request)?
             {
-                ids if ids.len() <= self.options.max_length => {
-                    let problem = missing_tag(vocabulary, &self.description.notes.source_tag_ids, &ids);
-                    problem.map_or(Ok(ids), |problem| Err(Refusal::bad_request(format!("`q` {problem}"))))
-                }
-                ids => Err(Refusal::bad_request(format!(
+                ids if ids.len() > self.options.max_length => Err(Refusal::bad_request(format!(
                     "the sentence {:?}... has {} tokens, and the limit is {}; cut it into shorter ones",
                     String::from_iter(text.chars().take(40)),
                     ids.len(),
                     self.options.max_length
                 ))),
+                ids if lacks_tag(tag_ids, &ids) => {
+                    Err(Refusal::bad_request(format!("`q` {}", missing_tag_problem(vocabulary, tag_ids))))
+                }
+                ids => Ok(ids),
             };
             paragraphs.push(Paragraph {
                 line,
